@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.25)
+project(kiln LANGUAGES CXX)
+
+option(KILN_TESTS "Build the C++ tests and the GPU simulator" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Conditions on sizes combine with & and |, which bind as && and || would.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-parentheses)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(OpenMP REQUIRED)
+
+# Third-party headers come from wheels: the build requirements in pyproject.toml.
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(filter(None, sys.path)), end='')"
+                OUTPUT_VARIABLE wheel_roots)
+add_library(kiln_third_party INTERFACE)
+function(use_wheel_headers name folder header)
+  find_path(${name}_INCLUDE "${header}" PATHS ${wheel_roots} PATH_SUFFIXES "${folder}" NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  target_include_directories(kiln_third_party SYSTEM INTERFACE "${${name}_INCLUDE}")
+endfunction()
+use_wheel_headers(FMT cmeel.prefix/include fmt/base.h)
+use_wheel_headers(JSON nlohmann_json/include nlohmann/json.hpp)
+use_wheel_headers(DLPACK tvm_ffi/include dlpack/dlpack.h)
+use_wheel_headers(CUDA nvidia/cu13/include cuda.h)
+use_wheel_headers(CUDNN nvidia/cudnn/include cudnn.h)
+
+# Files in a `library` folder are compiled with each generated kernel, not with Kiln.
+file(GLOB_RECURSE kernel_library CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/codegen/*.h src/codegen/*.cuh)
+list(FILTER kernel_library INCLUDE REGEX "/library/")
+foreach(file IN LISTS kernel_library)
+  set(embedded "${PROJECT_BINARY_DIR}/embedded/${file}.inc")
+  add_custom_command(OUTPUT "${embedded}" DEPENDS "src/${file}"
+                     COMMAND "${CMAKE_COMMAND}" "-DINPUT=${PROJECT_SOURCE_DIR}/src/${file}" "-DOUTPUT=${embedded}"
+                             -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake")
+  list(APPEND embedded_files "${embedded}")
+endforeach()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(kiln STATIC ${sources} ${embedded_files})
+target_include_directories(kiln PUBLIC src PRIVATE "${PROJECT_BINARY_DIR}/embedded")
+target_link_libraries(kiln PUBLIC kiln_third_party PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
+if(bindings)
+  find_package(nanobind CONFIG REQUIRED PATHS ${wheel_roots} PATH_SUFFIXES nanobind/cmake)
+  nanobind_add_module(_core NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${bindings})
+  target_link_libraries(_core PRIVATE kiln)
+  install(TARGETS _core LIBRARY DESTINATION torch_kiln)
+endif()
+
+if(KILN_TESTS)
+  add_subdirectory(tests)
+endif()
