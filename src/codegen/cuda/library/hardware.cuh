@@ -1,0 +1,90 @@
+// The GPU instructions that kernels reach through inline PTX. The simulator supplies its own versions of these, and
+// of CUDA's built-in variables, barriers, shuffles, votes and atomics.
+#ifndef KILN_SIMULATOR
+namespace kiln {
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  return shared_bytes;
+}
+
+__device__ inline unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Every thread calls this before it touches anything but weights, and then lets the next kernel start its own run-up.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Starts a copy of 16 aligned bytes into shared memory, or of zeros, in which case `global` is not read.
+__device__ inline void copy_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// ldmatrix: four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+__device__ inline void load_matrices(unsigned (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+__device__ inline void load_matrices_transposed(unsigned (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// mma.sync m16n8k16: sum += a * b, on bfloat16 or float16 fragments.
+template <bool kBrainFloat>
+__device__ inline void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#define KILN_MMA(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kBrainFloat) {
+    KILN_MMA("bf16");
+  } else {
+    KILN_MMA("f16");
+  }
+}
+
+// Rounds two floats to bfloat16 or float16, the first into the low bits.
+template <bool kBrainFloat>
+__device__ inline unsigned pack_pair(float low, float high) {
+  unsigned pair = 0;
+  if constexpr (kBrainFloat) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Within two units in the last place. For results that are then rounded to half precision.
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Asks for the line at this address to be brought into the L2 cache.
+__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+}  // namespace kiln
+#endif

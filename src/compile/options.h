@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "support/device.h"
+
+namespace kiln {
+
+// Every setting of a compile, defined here alone.
+struct Options {
+  Device device;
+  // Whether float32 products may use TF32. The Python package derives both from PyTorch's switches and disable_tf32.
+  bool matmul_tf32 = false;
+  bool convolution_tf32 = false;
+  // A call returns without waiting for its index checks, and a failure is raised by check_errors() or the next call.
+  bool defer_input_checks = false;
+  // Emits the kernels of an older GPU (80 has no Hopper instruction). 0 means the device's own.
+  int gpu_architecture = 0;
+
+  // For tests: a library that stands in for the CUDA driver, so that GPU kernels run on tensors in host memory.
+  std::string simulator;
+  // For tests: one poisoned allocation for each buffer, so that sanitizers see overruns.
+  bool separate_buffers = false;
+};
+
+}  // namespace kiln
