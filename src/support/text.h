@@ -15,7 +15,7 @@ std::string vformat(fmt::string_view pattern, fmt::format_args arguments);
 
 template <class T>
 decltype(auto) printable(const T& value) {
-  if constexpr (requires { to_string(value); }) {
+  if constexpr (!std::is_arithmetic_v<T> && requires { to_string(value); }) {
     return to_string(value);
   } else {
     return (value);
