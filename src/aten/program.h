@@ -14,6 +14,7 @@ struct Graph;
 struct TensorRef {
   int node;
   int result = 0;
+  auto operator<=>(const TensorRef&) const = default;
 };
 // A boolean, or a condition on sizes.
 struct Bool {
@@ -52,6 +53,11 @@ struct Node {
   // Sizes that depend on data and first appear in this node's results. Its converter gives them values.
   std::vector<Sym> new_sizes;
   std::shared_ptr<const Origin> origin;
+
+  std::vector<Requirement> requirements;  // What export assumed of the new sizes.
+  std::string refusal;                    // Why no converter may take it, where the front end already knows.
+  std::vector<int> after;                 // Nodes that come first although no argument says so.
+  int64_t key = 0;                        // Finds the node again in the front end.
 };
 
 // Placeholders are nodes too.
@@ -60,5 +66,33 @@ struct Graph {
   std::vector<int> inputs;
   std::vector<Argument> outputs;
 };
+
+// What the placeholder of a tensor stands for.
+enum class Role : uint8_t {
+  Argument,
+  State,   // A parameter or buffer that each call reads where it lies.
+  Weight,  // Copied when the engine is built.
+};
+
+struct Program {
+  Graph graph;
+  std::vector<Role> roles;  // One for each of the graph's inputs.
+  std::vector<Requirement> requirements;
+};
+
+// Reads the JSON that the Python package writes.
+Program import_program(std::string_view json);
+
+// The tensors among a node's arguments, with those that stand for floats.
+std::vector<TensorRef> tensor_arguments(const Node& node);
+const TensorMeta& meta_of(const Graph& graph, TensorRef tensor);
+// A tensor's sizes, or the one value of an integer or boolean.
+std::vector<Sym> sizes_of(const ResultMeta& result);
+// Each symbol in the node's arguments, subgraphs and results, once.
+std::vector<Sym> symbols_of(const Graph& graph, const Node& node);
+// The dense layout that is nearest to the recorded strides.
+Order order_of(const TensorMeta& tensor);
+// "node add_3 (aten.add.Tensor, in encoder.layer.0, at model.py:42)"
+std::string to_string(const Node& node);
 
 }  // namespace kiln::aten

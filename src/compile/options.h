@@ -17,6 +17,11 @@ struct Options {
   // Emits the kernels of an older GPU (80 has no Hopper instruction). 0 means the device's own.
   int gpu_architecture = 0;
 
+  // The fewest operators that earn an engine, where part of a program stays in PyTorch.
+  int min_block_size = 1;
+  // Treats every converter as able to take dynamic sizes.
+  bool assume_dynamic_shape_support = false;
+
   // For tests: a library that stands in for the CUDA driver, so that GPU kernels run on tensors in host memory.
   std::string simulator;
   // For tests: one poisoned allocation for each buffer, so that sanitizers see overruns.

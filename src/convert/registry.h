@@ -1,6 +1,8 @@
 // Converters turn one ATen node into network nodes. One registry serves C++ and Python.
 #pragma once
 
+#include <mutex>
+
 #include "aten/program.h"
 #include "network/builder.h"
 
@@ -14,6 +16,8 @@ struct Conversion {
   std::function<Value(aten::TensorRef)> value_of;
   // Converts a subgraph into a network of its own, whose inputs have these types.
   std::function<std::shared_ptr<const Network>(const aten::Graph&, const std::vector<TensorType>&)> inner_network;
+  // Converts a graph in this network, from a value for each of its inputs to one for each of its outputs.
+  std::function<std::vector<Value>(const aten::Graph&, const std::vector<Value>&)> inline_graph;
 };
 
 enum class Priority : uint8_t { Standard, High };
@@ -33,16 +37,31 @@ class Registry {
   // Holds the built-in converters from its first use.
   static Registry& global();
 
-  // `op` is "aten.add.Tensor" for one overload, or "aten.relu" for all.
-  void add(const std::string& op, Converter converter);
+  // `op` is "aten.add.Tensor" for one overload, "aten.relu" for all, or a schema such as "aten::relu(Tensor self) ->
+  // Tensor". High-priority converters are tried first, the latest first; then the others, the earliest first.
+  std::shared_ptr<const Converter> add(const std::string& op, Converter converter);
+  void remove(const Converter& converter);
   // In the order in which they are tried.
   std::vector<std::shared_ptr<const Converter>> candidates(const std::string& op) const;
   std::vector<std::string> operators() const;
+  // Those with a converter that is not built in.
+  std::vector<std::string> extended_operators() const;
 
  private:
-  std::unordered_map<std::string, std::vector<std::shared_ptr<const Converter>>> converters_;
+  struct Entry {
+    std::shared_ptr<const Converter> converter;
+    int rank;  // The lowest is tried first.
+  };
+  std::vector<std::string> operators_from(int first) const;
+
+  mutable std::mutex mutex_;
+  std::unordered_map<std::string, std::vector<Entry>> entries_;
+  int added_ = 0;
+  int built_in_ = 0;
 };
 
+// Control flow, assertions on sizes, and arithmetic on Python's floats.
+void add_language_converters(Registry& registry);
 void add_builtin_converters(Registry& registry);
 
 }  // namespace kiln
