@@ -1,0 +1,114 @@
+// From a serialized program to engines.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "compile/compile.h"
+#include "convert/block.h"
+#include "convert/driver.h"
+#include "partition/partition.h"
+#include "support/containers.h"
+#include "tensors.h"
+
+namespace kiln::python {
+namespace {
+
+// A node and one of its results.
+using Ref = std::pair<int, int>;
+aten::TensorRef from_pair(Ref ref) { return {ref.first, ref.second}; }
+Ref to_pair(aten::TensorRef ref) { return {ref.node, ref.result}; }
+
+// A network only claims to be copyable, and nanobind would take it at its word.
+struct Converted : std::shared_ptr<const ConvertedBlock> {};
+
+void bind_options(nb::module_& module) {
+  nb::class_<Device>(module, "Device").def("__init__", [](Device* device, bool cuda, int index) {
+    new (device) Device{cuda ? Device::Kind::Cuda : Device::Kind::Cpu, index};
+  });
+  // Each property is a keyword of `compile`, but for those that the package derives, which start with an underscore.
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def("__copy__", [](const Options& options) { return options; })
+      .def_rw("_device", &Options::device)
+      .def_rw("_matmul_tf32", &Options::matmul_tf32)
+      .def_rw("_convolution_tf32", &Options::convolution_tf32)
+      .def_rw("defer_input_checks", &Options::defer_input_checks)
+      .def_rw("gpu_architecture", &Options::gpu_architecture)
+      .def_rw("min_block_size", &Options::min_block_size)
+      .def_rw("assume_dynamic_shape_support", &Options::assume_dynamic_shape_support)
+      .def_rw("simulator", &Options::simulator)
+      .def_rw("separate_buffers", &Options::separate_buffers);
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Segment>(module, "Segment").def_ro("in_engine", &Segment::in_engine).def_ro("nodes", &Segment::nodes);
+  nb::class_<Partition>(module, "Partition")
+      .def_ro("segments", &Partition::segments)
+      .def_ro("reasons", &Partition::reasons);
+  nb::class_<aten::Program>(module, "Program")
+      .def(nb::new_(&aten::import_program))
+      .def("refusals",
+           [](const aten::Program& program, const Options& options) { return refusals(program.graph, options); })
+      .def("partition", &partition)
+      .def("convert", [](const aten::Program& program, std::vector<int> nodes, const std::vector<Ref>& outputs,
+                         const std::vector<std::pair<int, Ref>>& updates, const Options& options) {
+        const auto update = [](const auto& item) { return std::pair(item.first, from_pair(item.second)); };
+        const Block block{std::move(nodes), mapped(outputs, from_pair), mapped(updates, update)};
+        return Converted{std::make_shared<const ConvertedBlock>(convert_block(program, block, options))};
+      });
+}
+
+std::shared_ptr<Engine> build(const Network& network, const std::vector<nb::object>& weights, const Options& options) {
+  std::vector<TensorView> views(weights.size());
+  for (size_t i = 0; i < views.size(); ++i) views[i] = view_of(weights[i], network.weights.at(i).name);
+  void* stream = options.simulator.empty() ? current_stream(options.device) : nullptr;
+  const nb::gil_scoped_release unlocked;
+  return compile(network, views, options, stream);
+}
+
+void bind_network(nb::module_& module) {
+  nb::class_<Converted>(module, "Network")
+      .def("__str__", [](const Converted& block) { return to_string(block->network); })
+      .def("inputs", [](const Converted& block) { return mapped(block->inputs, to_pair); })
+      .def("size_inputs",
+           [](const Converted& block) {
+             return mapped(block->size_inputs,
+                           [](const SizeSource& size) { return std::pair(to_pair(size.value), size.dimension); });
+           })
+      .def("weights", [](const Converted& block) { return mapped(block->network.weights, std::mem_fn(&Port::name)); })
+      .def("build", [](const Converted& block, const std::vector<nb::object>& weights, const Options& options) {
+        return build(block->network, weights, options);
+      });
+}
+
+std::string step_name(const plan::Step& step) {
+  return std::visit(Overloaded{[](const plan::Work& work) { return work.name; },
+                               [](const plan::ReadSize& read) { return text("read {}", read.symbol); },
+                               [](const plan::Branch&) { return std::string("branch"); },
+                               [](const plan::Loop&) { return std::string("loop"); }},
+                    step);
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def("check_errors", &Engine::check_errors, nb::call_guard<nb::gil_scoped_release>())
+      .def("step_names", [](const Engine& engine) { return mapped(engine.plan().steps, step_name); })
+      .def("kernel_sources", [](const Engine& engine) {
+        return mapped(engine.plan().kernels,
+                      [](const plan::Kernel& kernel) { return std::pair(kernel.name, kernel.source); });
+      });
+}
+
+}  // namespace
+
+void bind_compiler(nb::module_& module) {
+  bind_options(module);
+  bind_program(module);
+  bind_network(module);
+  bind_engine(module);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,53 @@
+// Python's converters in the one registry. Each is traced to an ATen graph, which is converted in its node's place.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "convert/registry.h"
+#include "support/containers.h"
+
+namespace kiln::python {
+namespace {
+
+// The registry outlives the interpreter, so it holds a converter's number and never a Python object.
+nb::object ask(const char* question, int converter, const aten::Node& node) {
+  return nb::module_::import_("torch_kiln._converters").attr(question)(converter, node.key);
+}
+
+// The graph's inputs are the node's tensors, and then the constants that the converter made.
+std::vector<Value> convert(int converter, const Conversion& conversion) {
+  const auto [json, refusal] = nb::cast<std::pair<std::string, std::string>>(ask("expand", converter, conversion.node));
+  if (!refusal.empty()) throw Error(Fault::Unsupported, refusal);
+  const aten::Graph graph = aten::import_program(json).graph;
+  std::vector<Value> inputs = mapped(tensor_arguments(conversion.node), conversion.value_of);
+  for (const int constant : slice_of(graph.inputs, inputs.size(), graph.inputs.size())) {
+    inputs.push_back(conversion.net.weight({graph.nodes[constant].origin->node, meta_of(graph, {constant}).type}));
+  }
+  return conversion.inline_graph(graph, inputs);
+}
+
+struct Registration {
+  std::shared_ptr<const Converter> converter;
+};
+
+}  // namespace
+
+void bind_registry(nb::module_& module) {
+  nb::class_<Registration>(module, "Registration").def("remove", [](const Registration& registration) {
+    Registry::global().remove(*registration.converter);
+  });
+  module.def("add_converter", [](const std::string& op, int number, bool high_priority, bool supports_dynamic_shapes) {
+    return Registration{Registry::global().add(
+        op, {.convert = [number](const Conversion& conversion) { return convert(number, conversion); },
+             .validator = [number](const aten::Node& node) { return nb::cast<bool>(ask("validate", number, node)); },
+             .priority = high_priority ? Priority::High : Priority::Standard,
+             .supports_dynamic_shapes = supports_dynamic_shapes})};
+  });
+  module.def("has_converter", [](const std::string& op) { return !Registry::global().candidates(op).empty(); });
+  module.def("operators", [] { return Registry::global().operators(); });
+  module.def("extended_operators", [] { return Registry::global().extended_operators(); });
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,18 @@
+"""Which of PyTorch's decompositions stands in for an operator that no converter takes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+
+@functools.cache
+def _table() -> dict[Any, Callable[..., Any]]:
+    return dict(torch._decomp._core_aten_decompositions_post_autograd())
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """A function of the operator's arguments, or None. It may decline a call by returning NotImplemented."""
+    return _table().get(op) or (op.decompose if op._can_decompose() else None)

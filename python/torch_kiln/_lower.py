@@ -1,0 +1,198 @@
+"""Rewrites a program until each node has a converter, or cannot be given one."""
+
+import contextvars
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from torch_kiln import _core
+from torch_kiln import _graphs as graphs
+from torch_kiln._aliases import split_off_views
+from torch_kiln._decompositions import decomposition_of
+from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._graphs import SOURCE, SUBGRAPH, value_of
+from torch_kiln._mutation import functionalize, updates_statistics
+from torch_kiln._program import Program
+from torch_kiln._selection import Selection
+from torch_kiln._serialize import Serializer
+from torch_kiln._settings import CompilationSettings
+from torch_kiln._sizes import expression_of
+from torch_kiln._tidy import tidy
+
+LoweringPass = Callable[[GraphModule, CompilationSettings], GraphModule]
+
+USER_PASSES: list[LoweringPass] = []
+USER_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# Python's converters are called from C++, and find their node here.
+CURRENT: contextvars.ContextVar["Lowering"] = contextvars.ContextVar("lowering")
+
+_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
+_DEEPEST_DECOMPOSITION = 12
+
+
+class _DeclinedError(Exception):
+    pass
+
+
+class Lowering:
+    """The state of one program's lowering."""
+
+    def __init__(self, program: Program, settings: CompilationSettings, options: _core.Options) -> None:
+        self.program = program
+        self.settings = settings
+        self.options = options
+        self.selection = Selection(settings, program.mode)
+        self.nodes: dict[int, Node] = {}  # By the key that C++ knows them by.
+        self.weights: dict[str, torch.Tensor] = {}  # Those that converters add.
+
+    def run(self) -> Graph:
+        """Lowers the program. Returns the graph that makes the leaves of the result from the program's outputs."""
+        program = self.program
+        tidy(program.graph, program.mode)
+        _warn_of_training(program.graph)
+        views = split_off_views(program)
+        program.graph, written = functionalize(program.graph, program.mode)
+        program.updated += [node.meta[SOURCE] for node in written]
+        for source in program.updated:
+            source.role = "state" if source.role == "weight" else source.role
+        for lowering_pass in USER_PASSES:
+            self._apply(lowering_pass)
+        self.simplify(program.graph)
+        _make_outputs_fresh(program.graph)
+        return views
+
+    def serialize(self, graph: Graph) -> Serializer:
+        """The graph in the engine's form."""
+
+        def exclusion(node: Node) -> str:
+            self.nodes[id(node)] = node
+            return self.selection.exclusion(node)
+
+        return Serializer(graph, self.program.sizes, exclusion)
+
+    def simplify(self, graph: Graph, depth: int = 0) -> dict[Node, str]:
+        """Decomposes what no converter takes. Returns the nodes that are left without one, and why."""
+        tidy(graph, self.program.mode)
+        graphs.remove_dead_nodes(graph)
+        self.selection.respell(graph)
+        for node in list(graph.nodes):
+            if graphs.operator_name(node.target) in _CONTROL_FLOW:
+                self._simplify_subgraphs(node, depth)
+            elif node.target in USER_DECOMPOSITIONS and not self.selection.exclusion(node):
+                self._decompose(node, USER_DECOMPOSITIONS[node.target], depth, insist=True)
+        serialized = self.serialize(graph)
+        reasons = _core.Program(serialized.json()).refusals(self.options)
+        refused = {node: reason for node, reason in zip(serialized.nodes, reasons, strict=True) if reason}
+        for node in list(refused):
+            if isinstance(node.target, OpOverload) and not self.selection.exclusion(node):
+                function = decomposition_of(node.target)
+                if function is not None and self._decompose(node, function, depth):
+                    del refused[node]
+        graphs.remove_dead_nodes(graph)
+        return refused
+
+    def trace(self, function: Callable[..., Any], node: Node) -> Graph | None:
+        """A functional graph that computes the node through the function. None if the function declines."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if result is NotImplemented:
+                raise _DeclinedError
+            return result
+
+        try:
+            body = graphs.trace_call(call, node, self.program.mode)
+        except _DeclinedError:
+            return None
+        tidy(body, self.program.mode)
+        body, written = functionalize(body, self.program.mode)
+        if written:
+            raise UnsupportedOperatorError(f"what stands in for {node.target} writes to one of its arguments")
+        self._keep_symbols(node, body)
+        return body
+
+    def _keep_symbols(self, node: Node, body: Graph) -> None:
+        """Later nodes know the sizes that depend on data by the symbols that export gave them."""
+        sizes = self.program.sizes
+
+        def extents(value: Any) -> list[Any]:
+            return list(value.shape) if isinstance(value, torch.Tensor) else [value]
+
+        results = [value_of(result) if isinstance(result, Node) else result for result in graphs.outputs(body)]
+        for old, new in zip(pytree.tree_leaves(value_of(node)), results, strict=False):
+            for before, after in zip(extents(old), extents(new), strict=False):
+                symbol = expression_of(after) if isinstance(after, torch.SymInt) else None
+                if symbol is not None and sizes.shape_env.is_unbacked_symint(symbol) and hasattr(before, "node"):
+                    original = before.node._expr.xreplace(sizes.renames)
+                    if not any(symbol in _symbols(value_of(each)) for each in node.all_input_nodes):
+                        sizes.renames = {k: v.xreplace({symbol: original}) for k, v in sizes.renames.items()}
+                        sizes.renames[symbol] = original
+
+    def _decompose(self, node: Node, function: Callable[..., Any], depth: int, *, insist: bool = False) -> bool:
+        """Replaces the node if engines can take all that stands in for it. PyTorch runs it better whole."""
+        if depth >= _DEEPEST_DECOMPOSITION:
+            return False
+        try:
+            body = self.trace(function, node)
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
+            # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
+            if insist:
+                raise
+            return False
+        if body is None or any(inner.target is node.target and not insist for inner in body.nodes if depth > 1):
+            return False
+        if self.simplify(body, depth + 1) and not insist:
+            return False
+        graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
+        return True
+
+    def _simplify_subgraphs(self, node: Node, depth: int) -> None:
+        for holder in node.all_input_nodes:
+            if isinstance(holder.meta.get(SUBGRAPH), Graph):
+                tidy(holder.meta[SUBGRAPH], self.program.mode)
+                holder.meta[SUBGRAPH], written = functionalize(holder.meta[SUBGRAPH], self.program.mode)
+                if written:
+                    raise UnsupportedOperatorError(f"a subgraph of {node.name} writes to its input {written[0].name}")
+                self.simplify(holder.meta[SUBGRAPH], depth)
+
+    def _apply(self, lowering_pass: LoweringPass) -> None:
+        """Traces the pass's result again, so that it need not give its new nodes fake values."""
+        program = self.program
+        module = lowering_pass(graphs.to_module(program.graph), self.settings)
+        changed = graphs.from_module(module, program.mode)
+        program.graph = graphs.retrace(graphs.replaying(changed), changed, program.mode)
+
+
+def _symbols(value: Any) -> set[Any]:
+    return set(torch.fx.experimental.symbolic_shapes.free_symbols(value)) if value is not None else set()
+
+
+def _make_outputs_fresh(graph: Graph) -> None:
+    """Lowering may leave an input, or one node twice, where the model gave tensors of their own."""
+    fresh: list[Any] = []
+    for value in graphs.outputs(graph):
+        shared = isinstance(value, Node) and (value.op == "placeholder" or value in fresh)
+        if shared and isinstance(value_of(value), torch.Tensor):
+            fresh.append(graphs.insert_call(graph.output_node(), torch.ops.aten.clone.default, value, like=value))
+        else:
+            fresh.append(value)
+    graphs.set_outputs(graph, fresh)
+
+
+def _warn_of_training(graph: Graph) -> None:
+    names = {
+        graphs.operator_name(node.target)
+        for node in graph.nodes
+        if updates_statistics(node)
+        or (graphs.is_random(node) and graphs.arguments_of(node).keys() & {"train", "training", "dropout_p"})
+    }
+    if names:
+        warnings.warn(
+            f"the model runs {', '.join(sorted(names))} in training mode. Call eval() on it before compiling.",
+            stacklevel=2,
+        )

@@ -1,0 +1,145 @@
+"""A captured model, whichever route it came by."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._graphs import SOURCE, Source, from_module, insert_call, outputs, placeholders, set_outputs, value_of
+from torch_kiln._guards import read_guards
+from torch_kiln._sizes import Sizes
+
+
+@dataclasses.dataclass
+class Parameter:
+    """One argument of the model."""
+
+    name: str
+    position: int | None  # None if it is passed by name alone.
+    structure: pytree.TreeSpec
+
+
+@dataclasses.dataclass
+class Program:
+    """A flat graph, and how a call's arguments and result map to it."""
+
+    # It gives the leaves of the result, and then the new value of each of `updated`.
+    graph: Graph
+    mode: FakeTensorMode
+    sizes: Sizes
+    parameters: list[Parameter]
+    leaves: list[Source]  # Those of the arguments.
+    result_structure: pytree.TreeSpec
+    updated: list[Source] = dataclasses.field(default_factory=list)
+    # Conditions on the sizes of the inputs, beside the shape environment's. None where the caller checks them all.
+    guards: list[Any] | None = None
+
+    def inputs(self) -> dict[Source, Node]:
+        """The placeholder of each source."""
+        return {node.meta[SOURCE]: node for node in placeholders(self.graph)}
+
+    def all_guards(self) -> list[Any]:
+        """Lowering may add guards, so this is final only after it."""
+        if self.guards is None:
+            return []
+        shape_env = self.sizes.shape_env
+        found = [*self.guards, *(guard.expr for guard in shape_env.guards)]
+        return list(dict.fromkeys(shape_env.replace(guard) for guard in found))
+
+    def device(self) -> torch.device:
+        """Where the model is. One on a GPU may still keep a few tensors on the CPU."""
+        values = pytree.tree_leaves([value_of(node) for node in self.graph.nodes])
+        devices = (value.device for value in values if isinstance(value, torch.Tensor))
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def fake_mode_of(values: list[Any]) -> FakeTensorMode:
+    """The mode that made these fake values."""
+    leaves = pytree.tree_leaves(values)
+    mode = next((leaf.fake_mode for leaf in leaves if hasattr(leaf, "fake_mode")), None) or detect_fake_mode()
+    shape_env = next((leaf.node.shape_env for leaf in leaves if isinstance(leaf, torch.SymInt)), None)
+    return mode or FakeTensorMode(shape_env=shape_env or ShapeEnv())
+
+
+def from_exported(exported: ExportedProgram) -> Program:
+    """Reads an exported program, and leaves it as it is."""
+    mode = fake_mode_of([value_of(node) for node in exported.graph.nodes])
+    graph = from_module(exported.graph_module, mode)
+    assert mode.shape_env is not None
+    sizes = Sizes(mode.shape_env)
+    arguments = _attach_sources(exported, graph)
+    sizes.name_inputs(arguments)
+    _read_ranges(exported, sizes)
+
+    args, kwargs = exported.call_spec.in_spec.unflatten([value_of(node) for node in arguments])
+    signature = exported.module_call_graph[0].signature
+    recorded = (signature and signature.forward_arg_names) or [f"args_{i}" for i in range(len(args))]
+    names = [*recorded[: len(args)], *kwargs]
+    structures = [child for group in exported.call_spec.in_spec.children() for child in group.children()]
+    return Program(
+        graph,
+        mode,
+        sizes,
+        parameters=[Parameter(name, i if i < len(args) else None, structures[i]) for i, name in enumerate(names)],
+        leaves=[node.meta[SOURCE] for node in arguments],
+        result_structure=exported.call_spec.out_spec,
+        updated=_sort_outputs(exported, graph),
+        guards=read_guards(exported, names, [*args, *kwargs.values()]),
+    )
+
+
+def _attach_sources(exported: ExportedProgram, graph: Graph) -> list[Node]:
+    """Gives each placeholder its source, and returns those of the user's arguments."""
+    held = {**exported.state_dict, **exported.constants}
+    arguments = []
+    first_holders: dict[Any, Node] = {}
+    for spec, node in zip(exported.graph_signature.input_specs, placeholders(graph), strict=False):
+        if spec.kind == InputKind.TOKEN:
+            raise UnsupportedOperatorError("the program orders its effects by tokens: pass it before decomposition")
+        if spec.kind == InputKind.USER_INPUT:
+            node.meta[SOURCE] = Source("argument", node.name)
+            node.meta["val"] = getattr(spec.arg, "value", value_of(node))
+            arguments.append(node)
+            continue
+        value = held[str(spec.target)]
+        node.meta[SOURCE] = Source("weight", str(spec.target), value)
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.data_ptr():
+            # Tied weights are one tensor.
+            first = first_holders.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+    return arguments
+
+
+def _read_ranges(exported: ExportedProgram, sizes: Sizes) -> None:
+    shape_env = sizes.shape_env
+    for symbol in exported.range_constraints.keys() & shape_env.backed_var_to_val.keys():
+        low, high = sizes.range_of(symbol)
+        named = any(each.name in shape_env.source_name_to_debug_name for each in shape_env.var_to_sources[symbol])
+        # Export assumes 2 or more of a size that the user gave no bound, and does not enforce it.
+        sizes.ranges[symbol] = (0 if low == 2 and not named else low, high)  # noqa: PLR2004
+
+
+def _sort_outputs(exported: ExportedProgram, graph: Graph) -> list[Source]:
+    """Puts last the mutations that a functionalized program returns."""
+    inputs = {node.meta[SOURCE].name: node for node in placeholders(graph)}
+    results, updates = [], {}
+    for spec, value in zip(exported.graph_signature.output_specs, outputs(graph), strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif spec.target in inputs and spec.kind.name.endswith("MUTATION"):
+            old = inputs[spec.target]
+            copy = insert_call(graph.output_node(), torch.ops.aten.copy.default, old, value, like=old)
+            updates[old.meta[SOURCE]] = copy
+        else:
+            raise UnsupportedOperatorError(f"Kiln compiles for inference, and the program returns a {spec.kind.name}")
+    set_outputs(graph, [*results, *updates.values()])
+    return list(updates)
