@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "runtime/shared_library.h"
 #include "support/error.h"
 
 namespace kiln::python {
@@ -25,12 +26,22 @@ void bind_faults(nb::module_& module) {
   nb::register_exception_translator(translate_error);
 }
 
+void share_wheel_folders() {
+  std::vector<std::string> folders;
+  for (const nb::handle entry : nb::module_::import_("sys").attr("path")) {
+    const nb::bytes path(nb::module_::import_("os").attr("fsencode")(nb::str(entry)));
+    folders.emplace_back(path.c_str());
+  }
+  set_wheel_folders(std::move(folders));
+}
+
 }  // namespace
 }  // namespace kiln::python
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Dynamo's caches keep compiled modules until after the interpreter has shut down.
   nanobind::set_leak_warnings(false);
+  kiln::python::share_wheel_folders();
   kiln::python::bind_faults(module);
   kiln::python::bind_registry(module);
   kiln::python::bind_compiler(module);

@@ -11,4 +11,7 @@ namespace kiln {
 std::shared_ptr<Engine> compile(const Network& network, std::span<const TensorView> weights, const Options& options,
                                 void* stream = nullptr);
 
+// Builds the kernels that a GPU of this architecture (80, 89, 90, 120) would run. It needs NVRTC, but no GPU.
+std::vector<plan::Kernel> compile_kernels_for_gpu(const Network& network, int architecture);
+
 }  // namespace kiln

@@ -1,0 +1,101 @@
+#include "compile/kernel_cache.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <tuple>
+#include <vector>
+
+#include "runtime/files.h"
+#include "support/error.h"
+
+namespace kiln {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Each shard is bounded by itself, so that a store looks at few files.
+constexpr size_t kShards = 64;
+constexpr std::string_view kSuffix = ".kernel";
+
+// An entry is this line, the key and the binary. With the whole key kept, a collision of hashes is only a miss.
+std::string header_of(std::string_view key, std::string_view binary) {
+  return text("{:016x} {:016x}\n", key.size(), std::hash<std::string_view>()(binary));
+}
+
+fs::path from_environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+KernelCache::KernelCache(const fs::path& folder, uintmax_t max_bytes) : max_bytes_(max_bytes) {
+  std::error_code ignored;
+  create_directories(folder.parent_path(), ignored);
+  mkdir(folder.c_str(), S_IRWXU);
+  struct stat status{};
+  if (lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
+      (status.st_mode & (S_IRWXG | S_IRWXO)) == 0) {
+    folder_ = folder;
+  }
+}
+
+KernelCache KernelCache::of_user() {
+  constexpr uintmax_t kMaxBytes = uintmax_t{1} << 30;
+  for (const auto& [variable, below] :
+       {std::pair{"KILN_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "kiln/kernels"}, {"HOME", ".cache/kiln/kernels"}}) {
+    if (const fs::path root = from_environment(variable); !root.empty()) return {root / below, kMaxBytes};
+  }
+  return {{}, 0};
+}
+
+fs::path KernelCache::entry_of(const std::string& key) const {
+  const size_t hash = std::hash<std::string>()(key);
+  return folder_ / text("{:02x}", hash % kShards) / text("{:016x}{}", hash, kSuffix);
+}
+
+std::optional<std::string> KernelCache::find(const std::string& key) const {
+  if (folder_.empty()) return std::nullopt;
+  const fs::path entry = entry_of(key);
+  const auto content = read_file(entry);
+  const size_t start = header_of({}, {}).size() + key.size();
+  if (!content || content->size() < start) return std::nullopt;
+  std::string binary = content->substr(start);
+  if (!content->starts_with(header_of(key, binary) + key)) return std::nullopt;
+  std::error_code ignored;
+  last_write_time(entry, fs::file_time_type::clock::now(), ignored);
+  return binary;
+}
+
+void KernelCache::store(const std::string& key, const std::string& binary) const {
+  if (folder_.empty()) return;
+  const fs::path entry = entry_of(key);
+  try {
+    create_directory(entry.parent_path());
+    const TemporaryFolder aside(folder_);
+    write_file(aside.path() / "entry", header_of(key, binary) + key + binary);
+    rename(aside.path() / "entry", entry);
+    trim(entry.parent_path());
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): a full disk costs only a later compile.
+  }
+}
+
+void KernelCache::trim(const fs::path& shard) const {
+  std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> entries;
+  for (const auto& file : fs::directory_iterator(shard)) {
+    std::error_code gone;
+    const uintmax_t bytes = file.file_size(gone);
+    if (!gone && file.path().extension() == kSuffix) entries.emplace_back(file.last_write_time(gone), bytes, file);
+  }
+  std::ranges::sort(entries, std::greater());
+  uintmax_t kept = 0;
+  for (const auto& [used, bytes, path] : entries) {
+    kept += bytes;
+    if (kept > max_bytes_ / kShards) remove(path);
+  }
+}
+
+}  // namespace kiln

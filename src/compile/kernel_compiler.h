@@ -1,0 +1,29 @@
+// From kernel source to binaries.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "plan/plan.h"
+
+namespace kiln {
+
+struct KernelCompiler {
+  // All that decides the binary beside the source: the compiler's version, its flags and the processor.
+  std::string identity;
+  std::function<std::string(const plan::Kernel&)> compile;
+};
+
+// The system's C++ compiler ($CXX, or c++), making a shared library with these flags.
+KernelCompiler host_compiler(const std::vector<std::string>& flags);
+// The host compiler, tuned for this processor.
+KernelCompiler cpu_compiler();
+// NVRTC, or the simulator that stands in for it. It needs no GPU.
+KernelCompiler cuda_compiler(int architecture, const std::string& simulator = "");
+
+// Those of the plan and of its inner plans.
+std::vector<plan::Kernel*> kernels_of(plan::Plan& plan);
+// Fills in the binaries: each distinct source once, in parallel, through the disk cache.
+void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler);
+
+}  // namespace kiln

@@ -1,0 +1,33 @@
+// A device, as the pipeline sees it.
+#pragma once
+
+#include "runtime/arena.h"
+#include "runtime/engine.h"
+#include "support/target.h"
+
+namespace kiln::runtime {
+
+// All that an engine is made of.
+struct Parts {
+  plan::Plan plan;
+  std::vector<plan::Kernel> runtime_kernels;  // Backend::runtime_kernels, compiled.
+  Arena weights;                              // One buffer for each of the plan's.
+  bool defer_input_checks = false;
+  bool separate_buffers = false;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual Target target() const = 0;
+  virtual Memory allocate(int64_t bytes) const = 0;
+  // The kernels that the runtime itself launches, as source.
+  virtual std::vector<plan::Kernel> runtime_kernels() const { return {}; }
+  virtual std::shared_ptr<Engine> load(Parts parts) const = 0;
+};
+
+std::shared_ptr<Backend> cpu_backend();
+// `simulator` is the path of a library that stands in for the driver, or is empty.
+std::shared_ptr<Backend> cuda_backend(int device, const std::string& simulator);
+
+}  // namespace kiln::runtime
