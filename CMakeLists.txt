@@ -29,20 +29,25 @@ use_wheel_headers(DLPACK tvm_ffi/include dlpack/dlpack.h)
 use_wheel_headers(CUDA nvidia/cu13/include cuda.h)
 use_wheel_headers(CUDNN nvidia/cudnn/include cudnn.h)
 
-# Files in a `library` folder are compiled with each generated kernel, not with Kiln.
-file(GLOB_RECURSE kernel_library CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/codegen/*.h src/codegen/*.cuh)
-list(FILTER kernel_library INCLUDE REGEX "/library/")
-foreach(file IN LISTS kernel_library)
-  set(embedded "${PROJECT_BINARY_DIR}/embedded/${file}.inc")
-  add_custom_command(OUTPUT "${embedded}" DEPENDS "src/${file}"
-                     COMMAND "${CMAKE_COMMAND}" "-DINPUT=${PROJECT_SOURCE_DIR}/src/${file}" "-DOUTPUT=${embedded}"
-                             -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake")
-  list(APPEND embedded_files "${embedded}")
-endforeach()
+# Files in a `library` folder are compiled with each generated kernel, not with Kiln. The target gets each as a string
+# literal, by including its path below `root` followed by ".inc".
+function(embed_kernel_library target root)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*.h" "${root}/*.cuh")
+  list(FILTER files INCLUDE REGEX "/library/")
+  foreach(file IN LISTS files)
+    set(embedded "${PROJECT_BINARY_DIR}/embedded/${file}.inc")
+    add_custom_command(OUTPUT "${embedded}" DEPENDS "${root}/${file}"
+                       COMMAND "${CMAKE_COMMAND}" "-DINPUT=${root}/${file}" "-DOUTPUT=${embedded}"
+                               -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake")
+    target_sources(${target} PRIVATE "${embedded}")
+  endforeach()
+  target_include_directories(${target} PRIVATE "${PROJECT_BINARY_DIR}/embedded")
+endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(kiln STATIC ${sources} ${embedded_files})
-target_include_directories(kiln PUBLIC src PRIVATE "${PROJECT_BINARY_DIR}/embedded")
+add_library(kiln STATIC ${sources})
+embed_kernel_library(kiln "${PROJECT_SOURCE_DIR}/src")
+target_include_directories(kiln PUBLIC src)
 target_link_libraries(kiln PUBLIC kiln_third_party PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)

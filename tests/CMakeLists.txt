@@ -1,5 +1,19 @@
-find_package(GTest REQUIRED)
+file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.cpp)
+add_library(kiln_simulator MODULE ${simulator_sources})
+embed_kernel_library(kiln_simulator "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_options(kiln_simulator PRIVATE -O2)
+# Its calls to its own CUDA functions must not reach a real driver in the same process.
+target_link_options(kiln_simulator PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)
+target_link_libraries(kiln_simulator PRIVATE kiln)
 
-file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
-add_executable(kiln_tests ${test_sources})
-target_link_libraries(kiln_tests PRIVATE kiln GTest::gtest_main)
+find_package(GTest)
+if(GTest_FOUND)
+  file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
+  add_executable(kiln_tests ${test_sources})
+  list(JOIN wheel_roots [[","]] wheel_list)
+  set_source_files_properties(cpp/fixtures.cpp PROPERTIES COMPILE_DEFINITIONS
+                              "KILN_WHEEL_FOLDERS=\"${wheel_list}\";KILN_SIMULATOR_PATH=\"$<TARGET_FILE:kiln_simulator>\"")
+  target_include_directories(kiln_tests PRIVATE .)
+  target_link_libraries(kiln_tests PRIVATE kiln GTest::gtest_main)
+  add_dependencies(kiln_tests kiln_simulator)
+endif()
