@@ -9,10 +9,13 @@ from torch._ops import OpOverload
 
 
 @functools.cache
-def _table() -> dict[Any, Callable[..., Any]]:
+def _core_table() -> dict[Any, Callable[..., Any]]:
     return dict(torch._decomp._core_aten_decompositions_post_autograd())
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     """A function of the operator's arguments, or None. It may decline a call by returning NotImplemented."""
-    return _table().get(op) or (op.decompose if op._can_decompose() else None)
+    # Those that export itself uses come first, then eager's own definition, and then the reference versions.
+    if op in _core_table():
+        return _core_table()[op]
+    return op.decompose if op._can_decompose() else torch._decomp.decomposition_table.get(op)

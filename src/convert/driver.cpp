@@ -81,7 +81,8 @@ void Driver::apply(const Converter& converter, int node) {
       .node = source,
       .value_of = [&](aten::TensorRef tensor) { return value_of(tensor); },
       .inner_network = [&](const aten::Graph& graph, const auto& types) { return inner_network(graph, types); },
-      .inline_graph = [&](const aten::Graph& graph, const auto& inputs) { return inline_graph(net_, graph, inputs); }};
+      .inline_graph = [&](const aten::Graph& graph, const auto& inputs) { return inline_graph(net_, graph, inputs); },
+      .meta_of = [&](aten::TensorRef tensor) { return meta_of(graph_, tensor); }};
   net_.set_origin(source.origin);
   try {
     std::vector<Value> results = converter.convert(conversion);

@@ -18,6 +18,8 @@ struct Conversion {
   std::function<std::shared_ptr<const Network>(const aten::Graph&, const std::vector<TensorType>&)> inner_network;
   // Converts a graph in this network, from a value for each of its inputs to one for each of its outputs.
   std::function<std::vector<Value>(const aten::Graph&, const std::vector<Value>&)> inline_graph;
+  // What export recorded about a tensor among the node's arguments.
+  std::function<aten::TensorMeta(aten::TensorRef)> meta_of;
 };
 
 enum class Priority : uint8_t { Standard, High };

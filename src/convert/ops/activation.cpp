@@ -65,7 +65,7 @@ void add_activations(Table& table) {
   table.add("log_sigmoid", [](const Call& c) { return minimum(c.widened(), 0) - log1p(exp(-abs(c.widened()))); });
   table.add("threshold", [](const Call& c) { return where(c.widened() <= c.widened(1), c.widened(2), c.widened()); });
   table.add("glu", glu);
-  table.add("dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout", dropout);
+  table.add("native_dropout", dropout);
 }
 
 }  // namespace kiln::ops

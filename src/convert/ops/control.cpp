@@ -1,17 +1,13 @@
-// Assertions, and operators that give a Python number.
+// Assertions on tensors, and reading a tensor as a Python number.
 #include "convert/ops/families.h"
 
 namespace kiln::ops {
 namespace {
 
 // A float stays on the device. An integer or a boolean becomes a size, which the host must know.
-Tensor as_python_number(const Call& c, Tensor x) {
-  if (!c.node.new_sizes.empty()) {
-    c.net.read_size(x.reshape({}).value(), c.node.new_sizes[0]);
-  } else if (const auto* size = std::get_if<Sym>(&c.node.results.at(0)); size != nullptr && leaves(*size).empty()) {
-    c.net.assert_all(eq(x.to(DType::I64), *size).value(), c.about(text("the program was exported for {}", *size)));
-  }
-  return x;
+Tensor item(const Call& c) {
+  if (!c.node.new_sizes.empty()) c.net.read_size(c.tensor().reshape({}).value(), c.node.new_sizes[0]);
+  return c.tensor();
 }
 
 Tensors assert_true(const Call& c) {
@@ -20,22 +16,11 @@ Tensors assert_true(const Call& c) {
   return {};
 }
 
-Tensors constrain_range(const Call& c) {
-  const Sym size = c.size(0);
-  if (c.named("for_size")) c.require(size >= 0, text("the size {} must not be negative", size));
-  if (c.has("min")) c.require(size >= c.size("min"), text("{} must be at least {}", size, c.size("min")));
-  if (c.has("max")) c.require(size <= c.size("max"), text("{} must be at most {}", size, c.size("max")));
-  return {};
-}
-
 }  // namespace
 
 void add_control(Table& table) {
-  table.add("item _local_scalar_dense", [](const Call& c) { return as_python_number(c, c.tensor()); });
+  table.add("item _local_scalar_dense", item);
   table.add("_assert_async", assert_true);
-  table.add("sym_constrain_range sym_constrain_range_for_size", constrain_range);
-  // It restates the traced type, and an engine checks the types of its inputs.
-  table.add("_assert_tensor_metadata", [](const Call&) { return Tensors{}; });
 }
 
 }  // namespace kiln::ops

@@ -1,4 +1,6 @@
 // Parts of a tensor at positions that sizes decide: reading them, writing them, and joining tensors.
+#include <numeric>
+
 #include "convert/ops/families.h"
 
 namespace kiln::ops {
@@ -67,6 +69,29 @@ Part diagonal_part(const Call& c) {
           }};
 }
 
+// as_strided names positions in memory, which are elements of the tensor only if that is dense.
+Part strided_part(const Call& c) {
+  const aten::TensorMeta meta = c.conversion.meta_of(std::get<aten::TensorRef>(c.argument(0).value));
+  const Order order = order_of(meta);
+  const Shape stored = permuted(meta.type.shape, order);
+  for (int i = 0; i < std::ssize(order); ++i) {
+    const Sym dense = equal(meta.strides[order[i]], element_count(slice_of(stored, i + 1, stored.size())));
+    if (stored[i] == 1) continue;
+    if (dense.hint() == 0) c.refuse("its tensor is not dense in memory");
+    c.require(dense, "the tensor must be dense in memory");
+  }
+  const Sym first = c.has("storage_offset") ? c.size("storage_offset") - meta.storage_offset : 0;
+  const auto position = [first, strides = c.sizes("stride")](const Coordinates& at) {
+    return std::inner_product(at.begin(), at.end(), strides.begin(), first);
+  };
+  const Shape shape = c.sizes("size");
+  const Sym last = position(mapped(shape, [](Sym extent) { return extent - 1; }));
+  const Sym inside = (first >= 0 & last < element_count(stored)) | equal(element_count(shape), 0);
+  if (inside.hint() == 0) c.refuse("it reaches memory outside its tensor");
+  c.require(inside, "the view must stay inside its tensor");
+  return {shape, [=](const Coordinates& at) { return permuted(unflatten(position(at), stored), inverse(order)); }};
+}
+
 Tensor read(const Call& c, const Part& part) { return c.tensor().view(part.shape, part.place); }
 
 Tensor write(const Call& c, const Part& part) {
@@ -126,6 +151,8 @@ void add_slicing(Table& table) {
   table.add("slice slice_copy", [](const Call& c) { return read(c, slice_part(c, c.shape())); });
   table.add("select select_copy", [](const Call& c) { return read(c, select_part(c)); });
   table.add("diagonal diagonal_copy", [](const Call& c) { return read(c, diagonal_part(c)); });
+  table.add("as_strided as_strided_copy", [](const Call& c) { return read(c, strided_part(c)); });
+  table.add("as_strided_scatter", [](const Call& c) { return write(c, strided_part(c)); });
   table.add("slice_scatter", [](const Call& c) { return write(c, slice_part(c, c.tensor("src").shape())); });
   table.add("select_scatter", [](const Call& c) { return write(c, select_part(c)); });
   table.add("diagonal_scatter", [](const Call& c) { return write(c, diagonal_part(c)); });
