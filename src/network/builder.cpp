@@ -52,7 +52,8 @@ Builder::Builder(const Network& interface)
                .size_inputs = interface.size_inputs,
                .weights = interface.weights,
                .size_outputs = interface.size_outputs,
-               .requirements = interface.requirements} {}
+               .requirements = interface.requirements,
+               .runs_once = interface.runs_once} {}
 
 Network Builder::finish() {
   verify(network_);

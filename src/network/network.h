@@ -212,6 +212,7 @@ struct Network {
   std::vector<Update> updates;
   std::vector<Value> effects;  // Kept although nothing reads them: assertions and ReadSize.
   std::vector<Requirement> requirements;
+  bool runs_once = false;  // Then compile time counts for more than the kernels' speed.
 
   // The outputs, updates and effects.
   std::vector<Value> roots() const;

@@ -75,6 +75,16 @@ bool holds_exactly(DType wide, DType narrow) {
   return is_float(wide) == is_float(narrow) && byte_size(wide) > byte_size(narrow);
 }
 
+// Whether it is one float32 operation on values that `half` holds, which is what that operation means on `half`.
+bool is_widened_arithmetic(Value value, DType half) {
+  if (!is_half(half) || value->dtype != DType::F32 || !(value->is(Add) || value->is(Mul) || value->is(Max)))
+    return false;
+  return std::ranges::all_of(value->operands, [&](Value operand) {
+    if (const auto* literal = operand->as<op::Literal>()) return literal->value == scalar_of(literal->value.real, half);
+    return operand->is(Cast) && operand->operands[0]->dtype == half;
+  });
+}
+
 bool known_in_range(Value indices, Sym bound) {
   while (indices->is<op::View>() && indices->as<op::View>()->valid == 1) indices = indices->operands[0];
   if (const auto expression = expression_of(indices)) return always(*expression >= 0 & *expression < bound);
@@ -107,6 +117,9 @@ Value Builder::simplify_map(const Node& node) {
       }
       if (x[0]->is(Cast) && holds_exactly(x[0]->dtype, x[0]->operands[0]->dtype)) {
         return cast(x[0]->operands[0], node.dtype);
+      }
+      if (is_widened_arithmetic(x[0], node.dtype)) {
+        return map(x[0]->as<op::Map>()->op, mapped(x[0]->operands, [&](Value wide) { return cast(wide, node.dtype); }));
       }
       return nullptr;
     case Bitcast:

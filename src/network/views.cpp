@@ -103,11 +103,7 @@ Value Builder::pad(Value x, const std::vector<Sym>& before, const std::vector<Sy
     for (int i = 0; i < x->rank(); ++i) at[i] = at[i] - before[i];
     return at;
   };
-  const auto inside = [&](const Coordinates& at) {
-    Sym condition = 1;
-    for (int i = 0; i < x->rank(); ++i) condition = condition & at[i] >= before[i] & at[i] < before[i] + x->shape[i];
-    return condition;
-  };
+  const auto inside = [&](const Coordinates& at) { return within(source(at), x->shape); };
   const Value padded = view(x, shape, source, inside);
   if (fill == Scalar{}) return padded;
   return map(ScalarOp::Select, {iota(shape, inside, DType::Bool), padded, literal(fill, x->dtype)});

@@ -109,7 +109,14 @@ int64_t common_factor(Sym expression) {
                      [](int64_t a, int64_t b) { return std::gcd(a, b); });
 }
 
+// Whether `part` is among the operands of a nest of minima, or of maxima.
+bool is_among(Sym part, Sym nest, Kind kind) {
+  return part == nest ||
+         (nest->kind == kind && (is_among(part, nest->operands[0], kind) || is_among(part, nest->operands[1], kind)));
+}
+
 bool at_most(Sym a, Sym b) {
+  if (is_among(a, b, Kind::Max) || is_among(b, a, Kind::Min)) return true;
   if (a.range().hi <= b.range().lo) return true;
   // A slice's "no end" is the largest integer, which must not enter a difference.
   if (a.range().lo > b.range().hi || a == INT64_MAX || b == INT64_MIN) return false;
@@ -123,6 +130,12 @@ bool polynomial::proves_non_negative(Sym expression) {
   if (expression.range().hi < 0) return false;
   const auto least = bound(expression, false);
   return least && proves_by_cases(*least, 4);
+}
+
+Sym polynomial::magnitude_below(Sym expression, int64_t limit) {
+  const auto least = bound(expression, false);
+  const auto most = bound(expression, true);
+  return least && most ? *least > -limit & *most < limit : 0;
 }
 
 Sym min(Sym a, Sym b) {

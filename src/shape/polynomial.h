@@ -29,6 +29,8 @@ std::vector<Group> group_by_varying(Sym expression);
 Sym coefficient_of(Sym expression, Sym factor);
 std::optional<Sym> divide_exactly(Sym dividend, Sym divisor);
 bool proves_non_negative(Sym expression);
+// A condition on sizes under which the expression lies strictly between -limit and limit.
+Sym magnitude_below(Sym expression, int64_t limit);
 // Undoes the splitting of an index into quotient and remainder.
 Sym recombine(Sym expression);
 

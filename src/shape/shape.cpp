@@ -27,6 +27,12 @@ Order inverse(const Order& order) {
   return positions;
 }
 
+Sym within(const Coordinates& coordinates, const Shape& shape) {
+  Sym condition = 1;
+  for (size_t i = 0; i < shape.size(); ++i) condition = condition & coordinates[i] >= 0 & coordinates[i] < shape[i];
+  return condition;
+}
+
 Sym flatten(const Coordinates& coordinates, const Shape& shape) {
   Sym position = 0;
   for (size_t i = 0; i < shape.size(); ++i) position = position * shape[i] + coordinates[i];

@@ -37,6 +37,8 @@ Sym element_count(const Shape& shape);
 Coordinates axes_of(const Shape& shape, int first_id = 0);
 Order row_major(size_t rank);
 Order inverse(const Order& order);
+// The condition that the coordinates name an element of the shape.
+Sym within(const Coordinates& coordinates, const Shape& shape);
 Sym flatten(const Coordinates& coordinates, const Shape& shape);
 Coordinates unflatten(Sym position, const Shape& shape);
 
