@@ -1,0 +1,105 @@
+#include <cmath>
+
+#include "network/layout.h"
+#include "optimize/passes.h"
+#include "support/containers.h"
+
+namespace kiln {
+namespace {
+
+using enum ScalarOp;
+
+// Sums products over the trailing `summed` axes, in the type that a matrix unit would use.
+Value contract(Builder& net, Value a, Value b, int summed, Value bias) {
+  const DType wide = compute_type(a->dtype);
+  Value sum = net.map(Mul, {net.cast(a, wide), net.cast(b, wide)});
+  sum = net.reduce(Add, sum, slice_of(row_major(sum->rank()), sum->rank() - summed, sum->rank()));
+  if (bias != nullptr) sum = net.map(Add, {sum, net.cast(bias, wide)});
+  return net.cast(sum, a->dtype);
+}
+
+// With one row or one column a product is bound by memory, and fuses best as a reduction.
+Value plain_matmul(Builder& net, const Node& node, const std::vector<Value>& x) {
+  const int groups = x[1]->rank() - 2;
+  const Shape shape = concatenated(node.shape, {x[0]->shape.back()});
+  const Value b = net.view(x[1], shape, [&](const Coordinates& at) {
+    return concatenated(slice_of(at, 0, groups), {at.back(), at[at.size() - 2]});
+  });
+  return contract(net, net.unsqueeze(x[0], x[0]->rank() - 1), b, 1, x.size() > 2 ? x[2] : nullptr);
+}
+
+Value depthwise_convolution(Builder& net, Layouts& layouts, const Node& node, const std::vector<Value>& x) {
+  const auto& window = *node.as<op::Convolution>();
+  const int rank = node.rank();
+  const Order order = channels_last(rank);
+  const Value input = layouts.order(x[0]) == order ? x[0] : copy_in_order(net, x[0], order);
+  const Shape shape = concatenated(node.shape, slice_of(x[1]->shape, 2, rank));
+  const auto source = [&](const Coordinates& at) {
+    Coordinates read{at[0], at[1] / (node.shape[1] / window.groups)};
+    for (int i = 0; i + 2 < rank; ++i) {
+      read.push_back(at[i + 2] * window.stride[i] + at[rank + i] * window.dilation[i] - window.padding[i]);
+    }
+    return read;
+  };
+  const Value taps =
+      net.view(input, shape, source, [&](const Coordinates& at) { return within(source(at), input->shape); });
+  const Value by_tap = copy_in_order(net, x[1], concatenated(slice_of(row_major(rank), 1, rank), {0}));
+  const Value weights = net.view(
+      by_tap, shape, [&](const Coordinates& at) { return concatenated({at[1], 0}, slice_of(at, rank, at.size())); });
+  const Value bias =
+      x.size() < 3 ? nullptr : net.view(x[2], node.shape, [](const Coordinates& at) { return Coordinates{at[1]}; });
+  return contract(net, taps, weights, rank - 2, bias);
+}
+
+bool has_attention_kernel(const Node& node, const Target& target) {
+  const auto fits = [](Sym width) { return width.constant() && width.hint() % 8 == 0 && width.hint() <= 256; };
+  return target.is_cuda() && is_half(node.dtype) && fits(node.operands[0]->shape[3]) && fits(node.shape[3]) &&
+         (node.shape[1] / node.operands[1]->shape[1]).constant();
+}
+
+Value plain_attention(Builder& net, const Node& node, const std::vector<Value>& x) {
+  const auto& [scale, causal] = *node.as<op::Attention>();
+  const DType wide = compute_type(node.dtype);
+  const auto number = [&](double value) { return net.literal(value, wide); };
+  const Shape rows = slice_of(node.shape, 0, 3);
+  const Sym heads = x[1]->shape[1];
+  // The queries that share a key head are rows of one product.
+  const auto grouped = [&](Value a, Value b) {
+    const Value split = net.reshape(a, {rows[0], heads, rows[1] / heads, rows[2], a->shape[3]});
+    return net.reshape(net.matmul(split, net.cast(b, wide)), concatenated(rows, {b->shape[3]}));
+  };
+
+  Value scores = net.map(Mul, {grouped(net.cast(x[0], wide), net.transpose(x[1], 2, 3)), number(scale)});
+  if (x.size() > 3 && x[3]->dtype != DType::Bool) scores = net.map(Add, {scores, net.cast(x[3], wide)});
+  if (x.size() > 3 && x[3]->dtype == DType::Bool) scores = net.map(Select, {x[3], scores, number(-INFINITY)});
+  if (causal) {
+    const Value seen = net.iota(scores->shape, [](const Coordinates& at) { return at[3] <= at[2]; }, DType::Bool);
+    scores = net.map(Select, {seen, scores, number(-INFINITY)});
+  }
+  const Value largest = net.reduce(Max, scores, {3}, true);
+  const Value blind = net.map(Eq, {largest, number(-INFINITY)});
+  const Value weights = net.map(Exp, {net.map(Sub, {scores, net.map(Select, {blind, number(0), largest})})});
+  const Value share =
+      net.map(Select, {blind, number(0), net.map(Div, {number(1), net.reduce(Add, weights, {3}, true)})});
+  return net.cast(grouped(net.map(Mul, {weights, share}), x[2]), node.dtype);
+}
+
+}  // namespace
+
+Network expand_composites(const Network& network, const Target& target) {
+  std::optional<Layouts> layouts;
+  return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
+    if (!layouts) layouts.emplace(net.network());
+    if (node.is<op::Matmul>()) {
+      const Sym rows = element_count(slice_of(node.shape, x[1]->rank() - 2, node.rank() - 1));
+      const bool thin = rows == 1 || node.shape.back() == 1 || always(x[0]->shape.back() <= 1);
+      return thin ? plain_matmul(net, node, x) : nullptr;
+    }
+    if (node.is<op::Convolution>() && x[1]->shape[1] == 1 && node.as<op::Convolution>()->groups > 1) {
+      return depthwise_convolution(net, *layouts, node, x);
+    }
+    return node.is<op::Attention>() && !has_attention_kernel(node, target) ? plain_attention(net, node, x) : nullptr;
+  });
+}
+
+}  // namespace kiln

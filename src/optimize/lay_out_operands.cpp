@@ -1,0 +1,146 @@
+#include "network/layout.h"
+#include "optimize/passes.h"
+#include "support/containers.h"
+
+namespace kiln {
+namespace {
+
+// Tensor cores are fed 16 bytes at a time.
+constexpr int kHalvesPerLoad = 8;
+
+class OperandLayout {
+ public:
+  OperandLayout(Builder& net, const Target& target) : net_(net), target_(target), layouts_(net.network()) {}
+
+  Value matmul(std::vector<Value> x, bool constant_b) {
+    const int groups = x[1]->rank() - 2;
+    const Sym depth = x[0]->shape.back();
+    if (tensor_cores(x[0]) && constant_b && depth % kHalvesPerLoad != 0) {
+      x[0] = padded(x[0], x[0]->rank() - 1);
+      x[1] = padded(x[1], groups);
+    }
+    if (!is_matrix(x[0], groups, !tensor_cores(x[0]))) x[0] = copy_in_order(net_, x[0], row_major(x[0]->rank()));
+    const Value flipped = net_.transpose(x[1], groups, groups + 1);
+    if (!is_matrix(flipped, groups, !(constant_b && tensor_cores(x[0])))) {
+      const bool rows_run_along_k = constant_b || layouts_.order(x[1]).back() == groups;
+      x[1] = copy_in_order(
+          net_, x[1],
+          concatenated(row_major(groups), rows_run_along_k ? Order{groups + 1, groups} : Order{groups, groups + 1}));
+    }
+    return net_.matmul(x[0], x[1], x.size() > 2 ? x[2] : nullptr);
+  }
+
+  Value convolution(const Node& node, std::vector<Value> x) {
+    op::Convolution window = *node.as<op::Convolution>();
+    const Sym channels = x[0]->shape[1];
+    if (tensor_cores(x[0]) && window.groups == 1 && channels.constant() && channels % kHalvesPerLoad != 0) {
+      if (!fold_pixels_into_channels(node, x, window)) {
+        x[0] = padded(x[0], 1);
+        x[1] = padded(x[1], 1);
+      }
+    }
+    const Order order = channels_last(node.rank());
+    return net_.convolution(dense(x[0], order), dense(x[1], order), x.size() > 2 ? x[2] : nullptr, window);
+  }
+
+  Value attention(const Node& node, std::vector<Value> x) {
+    for (int i = 0; i < 3; ++i) {
+      const Coordinates at = axes_of(x[i]->shape);
+      const Sym row = layouts_.offset(x[i], at) - at[3];
+      const bool readable = storable(x[i]) && !depends_on(row, at[3]) && always(always_divisible(row, kHalvesPerLoad));
+      if (!readable) x[i] = copy_in_order(net_, x[i], {0, 2, 1, 3});
+    }
+    return net_.copy(node, x);
+  }
+
+  Value dense(Value x, const Order& order) {
+    const Coordinates at = axes_of(x->shape);
+    const bool fits = storable(x) && layouts_.offset(x, at) == dense_offset(at, x->shape, order);
+    return fits ? x : copy_in_order(net_, x, order);
+  }
+
+ private:
+  bool tensor_cores(Value x) const { return target_.is_cuda() && is_half(x->dtype); }
+
+  // Storing all of an elementwise result to read a corner of it would waste the rest.
+  static bool storable(Value x) {
+    const Value storage = storage_of(x);
+    return !storage->is<op::View>() &&
+           (!storage->is<op::Map>() || usual_count(storage->shape) <= 4 * usual_count(x->shape));
+  }
+
+  // Whether [groups..., rows..., k] has fixed strides, with unit stride along k or, if allowed, along the rows.
+  bool is_matrix(Value x, int groups, bool may_be_transposed) {
+    if (!storable(x)) return false;
+    const Shape batch = slice_of(x->shape, 0, groups);
+    const Shape rows = slice_of(x->shape, groups, x->rank() - 1);
+    const Coordinates at = axes_of({element_count(batch), element_count(rows), x->shape.back()});
+    const Sym offset =
+        layouts_.offset(x, concatenated(concatenated(unflatten(at[0], batch), unflatten(at[1], rows)), {at[2]}));
+    const auto row_stride = stride_of(offset, at[1]);
+    const auto k_stride = stride_of(offset, at[2]);
+    if (!row_stride || !k_stride || row_stride->varies() || k_stride->varies()) return false;
+    const auto batch_stride = stride_of(offset, at[0]);
+    if (target_.is_cuda() && !(batch_stride && always(*batch_stride >= 0))) return false;
+    // Rows must not overlap or run backwards.
+    const auto spans = [](Sym stride, Sym extent) {
+      return stride.hint() >= extent.hint() && !never(stride >= extent);
+    };
+    if (*k_stride == 1 || at[2] == 0) return at[1] == 0 || spans(*row_stride, x->shape.back());
+    return may_be_transposed && *row_stride == 1 && spans(*k_stride, element_count(rows));
+  }
+
+  Value padded(Value x, int axis) {
+    std::vector<Sym> after(x->rank());
+    after[axis] = -x->shape[axis] % kHalvesPerLoad;
+    return net_.pad(x, std::vector<Sym>(x->rank()), after);
+  }
+
+  // An image's few channels would be mostly padding. Under a stride, neighbouring pixels can fill the load instead.
+  bool fold_pixels_into_channels(const Node& node, std::vector<Value>& x, op::Convolution& window) {
+    const auto channels = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(x[0]->shape[1].hint())));
+    const int64_t pixels = kHalvesPerLoad / channels;
+    if (pixels < 2 || window.stride.back() % pixels != 0 || window.dilation.back() != 1) return false;
+    const auto folded = [&](Value tensor, Sym width, int64_t padding) {
+      Shape shape = tensor->shape;
+      shape[1] = kHalvesPerLoad;
+      shape.back() = width;
+      const auto source = [&](Coordinates at) {
+        at.back() = at.back() * pixels + at[1] / channels - padding;
+        at[1] = at[1] % channels;
+        return at;
+      };
+      return net_.view(tensor, shape, source, [&](const Coordinates& at) { return within(source(at), tensor->shape); });
+    };
+    window.stride.back() /= pixels;
+    x[1] = folded(x[1], ceil_div(x[1]->shape.back(), pixels), 0);
+    x[0] = folded(x[0], (node.shape.back() - 1) * window.stride.back() + x[1]->shape.back(), window.padding.back());
+    window.padding.back() = 0;
+    return true;
+  }
+
+  Builder& net_;
+  const Target& target_;
+  Layouts layouts_;
+};
+
+}  // namespace
+
+Value copy_in_order(Builder& net, Value x, const Order& order) {
+  return net.permute(net.map(ScalarOp::Copy, {net.permute(x, order)}), inverse(order));
+}
+
+Network lay_out_operands(const Network& network, const Target& target) {
+  const std::vector<bool> constant = constant_nodes(network);
+  std::optional<OperandLayout> layout;
+  return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
+    if (!layout) layout.emplace(net, target);
+    if (node.is<op::Matmul>()) return layout->matmul(x, constant[node.operands[1]->id]);
+    if (node.is<op::Convolution>()) return layout->convolution(node, x);
+    if (node.is<op::Attention>()) return layout->attention(node, x);
+    if (!node.is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>()) return nullptr;
+    return net.copy(node, mapped(x, [&](Value operand) { return layout->dense(operand, row_major(operand->rank())); }));
+  });
+}
+
+}  // namespace kiln

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "network/builder.h"
+#include "optimize/optimize.h"
+
+namespace kiln {
+
+// For each node, whether it is the same in every call: it depends on weights alone, and on no size.
+std::vector<bool> constant_nodes(const Network& network);
+
+// Folds a constant scale and shift for each channel, such as a batch norm, into the convolution before it.
+Network fold_into_convolutions(const Network& network);
+// Turns products of one tensor with several constant matrices, such as Q, K and V, into one product.
+Network merge_sibling_matmuls(const Network& network);
+// Replaces composites that the target has no better kernel for by their plain twins.
+Network expand_composites(const Network& network, const Target& target);
+// Turns a long reduction or scan of few rows into two levels, so that it fills the machine.
+Network split_long_rows(const Network& network, const Target& target);
+// Pads and copies the operands of products, convolutions and attention into the layouts that their kernels read.
+Network lay_out_operands(const Network& network, const Target& target);
+// Moves all constant work into a network of its own.
+Optimized split_off_preparation(const Network& network);
+
+// The same values, stored in this order.
+Value copy_in_order(Builder& net, Value x, const Order& order);
+
+}  // namespace kiln

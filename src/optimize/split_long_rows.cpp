@@ -1,0 +1,83 @@
+#include <algorithm>
+
+#include "network/layout.h"
+#include "optimize/passes.h"
+#include "support/containers.h"
+
+namespace kiln {
+namespace {
+
+// One block, or one CPU task, handles this many elements at a good rate.
+constexpr int64_t kChunkElements = 8192;
+
+// [..., n] -> [..., chunks, length], filled up with the identity.
+Value in_chunks(Builder& net, Value rows, int64_t length, ScalarOp combine) {
+  const Sym count = rows->shape.back();
+  std::vector<Sym> after(rows->rank());
+  after.back() = round_up(count, length) - count;
+  const Value padded = net.pad(rows, std::vector<Sym>(rows->rank()), after, identity_of(combine, rows->dtype));
+  return net.reshape(padded,
+                     concatenated(slice_of(rows->shape, 0, rows->rank() - 1), {ceil_div(count, length), length}));
+}
+
+Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x, const Target& target) {
+  const auto& [combine, axes] = *node.as<op::Reduce>();
+  Order kept;
+  Order reduced;
+  double inner = 1;  // The kept elements that lie inside the reduced ones, which one block takes side by side.
+  for (const int axis : layouts.order(x)) {
+    (contains(axes, axis) ? reduced : kept).push_back(axis);
+    if (x->shape[axis] != 1) inner = contains(axes, axis) ? 1 : inner * usual_count({x->shape[axis]});
+  }
+  std::ranges::sort(kept);
+  inner = std::min(inner, 64.0);
+  const Sym count = element_count(permuted(x->shape, reduced));
+  const bool starved = usual_count(node.shape) / inner < target.processors;
+  const bool is_long = usual_count({count}) * inner >= 8 * kChunkElements && count.hint() >= 1024;
+  const bool may_grow_alone = element_count(node.shape) == 1 && count.range().hi >= 64 * kChunkElements;
+  if (!(starved && is_long) && !may_grow_alone) return nullptr;
+
+  const Value rows = net.reshape(net.permute(x, concatenated(kept, reduced)), concatenated(node.shape, {count}));
+  auto length = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(kChunkElements / inner)));
+  // A length that divides the row needs no padding.
+  for (int64_t even = 2 * length; count.constant() && even >= length / 2; even -= 8) {
+    if (count.hint() % even == 0) {
+      length = even;
+      break;
+    }
+  }
+  const Value chunks = in_chunks(net, net.cast(rows, compute_type(x->dtype)), length, combine);
+  return net.cast(net.reduce(combine, net.reduce(combine, chunks, {node.rank() + 1}), {node.rank()}), x->dtype);
+}
+
+Value split_scan(Builder& net, const Node& node, Value x, const Target& target) {
+  const ScalarOp combine = node.as<op::Scan>()->combine;
+  const int last = node.rank() - 1;
+  const Shape rows = slice_of(node.shape, 0, last);
+  const Sym count = node.shape.back();
+  const bool is_long = usual_count(rows) < target.processors && count.hint() >= 4 * kChunkElements;
+  const bool may_grow_alone = element_count(rows) == 1 && count.range().hi >= 64 * kChunkElements;
+  if (!target.is_cuda() || (!is_long && !may_grow_alone)) return nullptr;
+
+  const Value chunks = in_chunks(net, net.cast(x, compute_type(x->dtype)), kChunkElements, combine);
+  const Value totals = net.scan(combine, net.reduce(combine, chunks, {last + 1}), last);
+  std::vector<Sym> shift(node.rank());
+  shift.back() = 1;
+  const Value earlier = net.pad(totals, shift, mapped(shift, std::negate()), identity_of(combine, totals->dtype));
+  const Value whole = net.map(combine, {net.unsqueeze(earlier, last + 1), net.scan(combine, chunks, last + 1)});
+  const Value flat = net.reshape(whole, concatenated(rows, {round_up(count, kChunkElements)}));
+  return net.cast(net.slice(flat, last, 0, count), x->dtype);
+}
+
+}  // namespace
+
+Network split_long_rows(const Network& network, const Target& target) {
+  std::optional<Layouts> layouts;
+  return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
+    if (!layouts) layouts.emplace(net.network());
+    if (node.is<op::Reduce>()) return split_reduction(net, *layouts, node, x[0], target);
+    return node.is<op::Scan>() ? split_scan(net, node, x[0], target) : nullptr;
+  });
+}
+
+}  // namespace kiln
