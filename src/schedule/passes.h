@@ -1,0 +1,15 @@
+#pragma once
+
+#include "schedule/fusion.h"
+#include "schedule/schedule.h"
+
+namespace kiln {
+
+// Gives each stored value a buffer and each group a task. Outputs and updates end as copies.
+std::vector<Task> lower(const Network& network, Layouts& layouts, const Fusion& fusion, std::vector<Buffer>& buffers);
+// Drops the copies whose source can live in their destination, which makes updates happen in place.
+void elide_copies(std::vector<Task>& tasks, const std::vector<Buffer>& buffers);
+// Moves input checks to the front, and on a GPU gathers independent loops into one launch.
+std::vector<std::vector<Task>> form_launches(std::vector<Task> tasks, const std::vector<Buffer>& buffers, bool merge);
+
+}  // namespace kiln

@@ -1,0 +1,16 @@
+#include <algorithm>
+
+#include "schedule/passes.h"
+
+namespace kiln {
+
+Schedule schedule(const Network& network, const Target& target) {
+  Layouts layouts(network);
+  Schedule result;
+  std::vector<Task> tasks = lower(network, layouts, fuse(network, layouts), result.buffers);
+  elide_copies(tasks, result.buffers);
+  result.launches = form_launches(std::move(tasks), result.buffers, target.is_cuda() && !network.runs_once);
+  return result;
+}
+
+}  // namespace kiln
