@@ -1,0 +1,9 @@
+#pragma once
+
+#include "codegen/plan_writer.h"
+
+namespace kiln::cpu {
+
+plan::Work emit(PlanWriter& writer, const Task& task);
+
+}  // namespace kiln::cpu

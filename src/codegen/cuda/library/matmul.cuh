@@ -1,0 +1,140 @@
+// A matrix product on mma.sync, for any GPU from Ampere on. The Problem gives the addresses of both operands, so a
+// convolution is the same kernel, and finishes each run of results, so any epilogue rides along.
+namespace kiln {
+
+// Warps split the tile's rows, columns and depth. Splitting the depth keeps all of them busy on a small tile.
+template <class Problem, int kRows, int kColumns, int kDepth, int kRowWarps, int kColumnWarps, int kDepthWarps,
+          int kStages, int kSharedBytes>
+struct Matmul {
+  using Element = typename Problem::Element;
+  static constexpr bool kAlongK = Problem::kBRunsAlongK;
+  static constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
+  static constexpr int kRowTiles = kRows / kRowWarps / 16;
+  static constexpr int kColumnTiles = kColumns / kColumnWarps / 8;
+  // Rows are padded by 16 bytes, so that the eight rows of a fragment lie in different banks.
+  static constexpr int kPitchA = kDepth + 8;
+  static constexpr int kPitchB = kAlongK ? kDepth + 8 : kColumns + 8;
+  static constexpr int kStageElements = (kRows * kPitchA) + ((kAlongK ? kColumns : kDepth) * kPitchB);
+  static constexpr int kPitchSums = kColumns + 8;
+  static_assert(kStages * kStageElements * 2 <= kSharedBytes && kDepthWarps * kRows * kPitchSums * 4 <= kSharedBytes);
+
+  const i64* args;
+  int m = Problem::m(args);
+  int n = Problem::n(args);
+  int k = Problem::k(args);
+  // Neighbouring blocks share their rows of a.
+  int column_blocks = (n + kColumns - 1) / kColumns;
+  int row_blocks = (m + kRows - 1) / kRows;
+  int n0 = blockIdx.x % column_blocks * kColumns;
+  int m0 = (Problem::kBatched ? blockIdx.x / column_blocks % row_blocks : blockIdx.x / column_blocks) * kRows;
+  int batch = Problem::kBatched ? blockIdx.x / column_blocks / row_blocks : 0;
+  int lane = threadIdx.x % 32;
+  int warp_n = threadIdx.x / 32 % kColumnWarps * kColumnTiles * 8;
+  int warp_m = threadIdx.x / 32 / kColumnWarps % kRowWarps * kRowTiles * 16;
+  int warp_k = threadIdx.x / 32 / kColumnWarps / kRowWarps;
+  float sums[kRowTiles][kColumnTiles][4] = {};
+
+  KILN_INLINE Element* stage_a(int step) const {
+    return reinterpret_cast<Element*>(dynamic_shared()) + (step % kStages * kStageElements);
+  }
+  KILN_INLINE Element* stage_b(int step) const { return stage_a(step) + (kRows * kPitchA); }
+
+  KILN_INLINE void load_a(int step) const {
+    copy_tile<kRows, kDepth, kPitchA, kThreads>(stage_a(step), [&](int row, int column) {
+      const int depth = (step * kDepth) + column;
+      return only_if(m0 + row < m && depth < k, Problem::a(args, batch, m0 + row, depth));
+    });
+  }
+
+  KILN_INLINE void load_b(int step) const {
+    constexpr int kHeight = kAlongK ? kColumns : kDepth;
+    copy_tile<kHeight, kPitchB - 8, kPitchB, kThreads>(stage_b(step), [&](int row, int column) {
+      const int depth = (step * kDepth) + (kAlongK ? column : row);
+      const int at = n0 + (kAlongK ? row : column);
+      return only_if(at < n && depth < k, Problem::b(args, batch, depth, at));
+    });
+  }
+
+  KILN_INLINE void multiply(int step) {
+#pragma unroll
+    for (int slice = 0; slice < kDepth / 16 / kDepthWarps; ++slice) {
+      const int depth = (slice * kDepthWarps + warp_k) * 16;
+      unsigned a[kRowTiles][4];
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i) load_left<kPitchA>(a[i], stage_a(step), warp_m + (16 * i), depth);
+#pragma unroll
+      for (int j = 0; j < kColumnTiles; j += 2) {
+        unsigned b[4];
+        load_right<kPitchB, kAlongK>(b, stage_b(step), depth, warp_n + (8 * j));
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) {
+          mma<kSame<Element, bf16>>(sums[i][j], a[i], b[0], b[1]);
+          mma<kSame<Element, bf16>>(sums[i][j + 1], a[i], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  // Passes the sums through shared memory, where the depth's parts meet and rows become whole vectors.
+  KILN_INLINE void finish() {
+    constexpr int kLanes = Problem::kLanes;
+    constexpr int kRuns = kRows * kColumns / kLanes;
+    auto* shared = reinterpret_cast<float*>(dynamic_shared());
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+      store_sums<kPitchSums>(shared + ((warp_k * kRows + warp_m + 16 * i) * kPitchSums) + warp_n, sums[i]);
+    }
+    __syncthreads();
+#pragma unroll 2
+    for (int run = threadIdx.x; run < kRuns; run += kThreads) {
+      const int row = run / (kColumns / kLanes);
+      const int column = run % (kColumns / kLanes) * kLanes;
+      if (m0 + row >= m || n0 + column >= n) continue;
+      float totals[kLanes] = {};
+#pragma unroll
+      for (int part = 0; part < kDepthWarps; ++part) {
+        add_run(totals, shared + ((part * kRows + row) * kPitchSums) + column, 1, part == 0);
+      }
+      Problem::store(args, batch, m0 + row, n0 + column, totals);
+    }
+  }
+
+  KILN_INLINE void run() {
+    const int steps = (k + kDepth - 1) / kDepth;
+    // When every step has a stage of its own, all of them load at once.
+    const int ahead = steps <= kStages ? kStages : kStages - 1;
+    if constexpr (Problem::kBIsWeight) {
+      for (int step = 0; step < ahead && step < steps; ++step) load_b(step);
+    }
+    wait_for_previous_kernel();
+    for (int step = 0; step < kStages - 1; ++step) {
+      if (step < steps) {
+        load_a(step);
+        if constexpr (!Problem::kBIsWeight) load_b(step);
+      }
+      commit_copies();
+    }
+    for (int step = 0; step < steps; ++step) {
+      const int next = step + kStages - 1;
+      const auto load_next = [&] {
+        if (next < steps) load_a(next);
+        if (next < steps && !(Problem::kBIsWeight && next < ahead)) load_b(next);
+        commit_copies();
+      };
+      if (steps <= kStages) {
+        load_next();
+        wait_for_copies<kStages - 1>();
+        __syncthreads();
+      } else {
+        if constexpr (kStages > 1) wait_for_copies<kStages - 2>();
+        __syncthreads();
+        load_next();
+      }
+      multiply(step);
+    }
+    finish();
+  }
+};
+
+}  // namespace kiln

@@ -1,0 +1,138 @@
+// What every CUDA kernel may use: vector accesses, and ways for threads to combine values. It follows scalar.h.
+namespace kiln {
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+// Neighbouring elements, held as whole words so that they move in as few instructions as can be.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  using Word = Either<sizeof(T) * kCount == 2, u16, Either<sizeof(T) == 8, u64, u32>>;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T);
+  Word words[kCount / kPerWord];
+
+  KILN_INLINE T operator[](int lane) const {
+    return bitcast<T>(static_cast<Bits<T>>(words[lane / kPerWord] >> (lane % kPerWord * 8 * sizeof(T))));
+  }
+};
+
+template <int kCount, class T>
+KILN_INLINE Vector<T, kCount> load_vector(const T* address, bool valid = true) {
+  Vector<T, kCount> vector{};
+  if (valid) vector = *reinterpret_cast<const Vector<T, kCount>*>(address);
+  return vector;
+}
+
+template <int kCount, class T>
+KILN_INLINE void store_vector(T* address, const Wide<T> (&values)[kCount]) {
+  using Packed = Vector<T, kCount>;
+  Packed vector{};
+#pragma unroll
+  for (int lane = 0; lane < kCount; ++lane) {
+    auto& word = vector.words[lane / Packed::kPerWord];
+    if constexpr (kIsHalf<T>) {
+      if (lane % 2 == 1) word = pack_pair<kSame<T, bf16>>(values[lane - 1], values[lane]);
+    } else {
+      word |= typename Packed::Word{bitcast<Bits<T>>(values[lane])} << (lane % Packed::kPerWord * 8 * sizeof(T));
+    }
+  }
+  *reinterpret_cast<Packed*>(address) = vector;
+}
+
+// An element of a template's operand. One that is not valid is zero, and its address must not be used.
+template <class T>
+struct Address {
+  T* pointer;
+  bool valid;
+};
+
+#define KILN_COMBINER(name)                  \
+  struct By_##name {                         \
+    template <class T>                       \
+    static KILN_INLINE T combine(T a, T b) { \
+      return op::name(a, b);                 \
+    }                                        \
+  };
+KILN_COMBINER(add)
+KILN_COMBINER(mul)
+KILN_COMBINER(min)
+KILN_COMBINER(max)
+
+template <class T>
+using Shuffled = Either<(sizeof(T) < 4), int, T>;
+
+// Gives each of `members` threads, `spacing` apart in a block of 256, the totals of them all. Both are powers of two.
+template <class By, class T, int kCount>
+KILN_INLINE void combine_threads(T (&totals)[kCount], int spacing, int members) {
+  const int span = spacing * members;
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    if (distance < spacing || distance >= span) continue;
+#pragma unroll
+    for (T& total : totals) {
+      total = By::combine(total, static_cast<T>(__shfl_xor_sync(kWholeWarp, Shuffled<T>(total), distance)));
+    }
+  }
+  if (span <= 32) return;
+  __shared__ T partial[256][kCount];
+  const int column = threadIdx.x & (spacing - 1);
+  if (static_cast<int>(threadIdx.x % 32) < spacing) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) partial[threadIdx.x][i] = totals[i];
+  }
+  __syncthreads();
+  const int first = (threadIdx.x & -span) + column;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) totals[i] = partial[first][i];
+  for (int warp = 32; warp < span; warp += 32) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals[i] = By::combine(totals[i], partial[first + warp][i]);
+  }
+  __syncthreads();
+}
+
+template <class By, class T>
+KILN_INLINE void combine_atomically(T* address, Wide<T> value) {
+  if constexpr (kSame<By, By_add> && sizeof(T) >= 4) {
+    using Native = Either<kIsFloat<T>, T, Bits<T>>;
+    atomicAdd(reinterpret_cast<Native*>(address), static_cast<Native>(value));
+  } else {
+    // There is no swap of one byte, so a byte shares one with its neighbour.
+    using Word = Either<sizeof(T) == 1, u16, Bits<T>>;
+    const u64 skew = reinterpret_cast<u64>(address) % sizeof(Word);
+    auto* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(address) - skew);
+    for (Word seen = *word;;) {
+      const auto old = static_cast<Bits<T>>(seen >> (8 * skew));
+      const auto updated = bitcast<Bits<T>>(narrow<T>(By::combine(widen(bitcast<T>(old)), value)));
+      if (updated == old) return;
+      const Word found = atomicCAS(word, seen, static_cast<Word>(seen ^ (Word(old ^ updated) << (8 * skew))));
+      if (found == seen) return;
+      seen = found;
+    }
+  }
+}
+
+// Which of a launch's parts this block belongs to, given where the blocks of each end.
+struct Part {
+  int index;
+  int block;
+};
+template <int kParts>
+KILN_INLINE Part find_part(const i64* ends) {
+  int index = 0;
+#pragma unroll
+  for (int i = 0; i + 1 < kParts; ++i) index += blockIdx.x >= static_cast<u32>(ends[i]);
+  return {index, static_cast<int>(blockIdx.x - (index == 0 ? 0 : ends[index - 1]))};
+}
+
+KILN_INLINE void publish_status(const Failure* status, volatile i64* host) {
+  wait_for_previous_kernel();
+  if (status->check != 0) {
+    host[0] = status->check;
+    host[1] = status->value;
+    host[2] = status->bound;
+    __threadfence_system();
+  }
+  host[3] = 1;
+}
+
+}  // namespace kiln

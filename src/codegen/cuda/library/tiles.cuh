@@ -1,0 +1,63 @@
+// Moving tiles of 16-bit elements between global memory, shared memory and the fragments of mma.sync.
+namespace kiln {
+
+template <class T>
+KILN_INLINE Address<T> only_if(bool wanted, Address<T> address) {
+  return {address.pointer, address.valid && wanted};
+}
+
+// Starts the copy of a whole tile. `source(row, column)` gives the address of eight neighbouring elements.
+template <int kHeight, int kWidth, int kPitch, int kThreads, class Element, class Source>
+KILN_INLINE void copy_tile(Element* tile, Source source) {
+  constexpr int kRuns = kWidth / 8;
+#pragma unroll
+  for (int first = 0; first < kHeight * kRuns; first += kThreads) {
+    // Where it can, a thread keeps its column, and so the part of the address that depends on it.
+    constexpr bool kKeepsColumn = kThreads % kRuns == 0;
+    const int row = kKeepsColumn ? (first / kRuns) + (threadIdx.x / kRuns) : (first + threadIdx.x) / kRuns;
+    const int column = ((kKeepsColumn ? 0 : first) + threadIdx.x) % kRuns * 8;
+    if (first + kThreads > kHeight * kRuns && row >= kHeight) break;
+    const auto [pointer, valid] = source(row, column);
+    copy_async(tile + (row * kPitch) + column, pointer, valid);
+  }
+}
+
+// The 16 x 16 left operand at (row, depth).
+template <int kPitch, class Element>
+KILN_INLINE void load_left(unsigned (&fragment)[4], const Element* tile, int row, int depth) {
+  const int lane = threadIdx.x % 32;
+  load_matrices(fragment, tile + ((row + lane % 16) * kPitch) + depth + (lane / 16 * 8));
+}
+
+// Two 16 x 8 right operands side by side at (depth, column).
+template <int kPitch, bool kRunsAlongDepth, class Element>
+KILN_INLINE void load_right(unsigned (&fragments)[4], const Element* tile, int depth, int column) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (kRunsAlongDepth) {
+    load_matrices(fragments, tile + ((column + lane / 16 * 8 + lane % 8) * kPitch) + depth + (lane / 8 % 2 * 8));
+  } else {
+    load_matrices_transposed(fragments, tile + ((depth + lane % 16) * kPitch) + column + (lane / 16 * 8));
+  }
+}
+
+// Writes a warp's 16 rows of sums.
+template <int kPitch, int kTiles>
+KILN_INLINE void store_sums(float* corner, const float (&sums)[kTiles][4]) {
+  const int lane = threadIdx.x % 32;
+  float* own = corner + (lane / 4 * kPitch) + (lane % 4 * 2);
+#pragma unroll
+  for (int j = 0; j < kTiles; ++j) {
+    store_vector<2>(own + (8 * j), {sums[j][0], sums[j][1]});
+    store_vector<2>(own + (8 * j) + (8 * kPitch), {sums[j][2], sums[j][3]});
+  }
+}
+
+// totals += scale * the run, or just the latter.
+template <int kLanes>
+KILN_INLINE void add_run(float (&totals)[kLanes], const float* run, float scale, bool first) {
+  const auto values = load_vector<kLanes>(run);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) totals[i] = first ? values[i] * scale : op::fma(values[i], scale, totals[i]);
+}
+
+}  // namespace kiln
