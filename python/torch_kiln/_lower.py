@@ -18,6 +18,7 @@ from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import SOURCE, SUBGRAPH, value_of
 from torch_kiln._mutation import functionalize, updates_statistics
 from torch_kiln._program import Program
+from torch_kiln._recurrent import with_true_state_shapes, without_unrolling
 from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
@@ -50,10 +51,12 @@ class Lowering:
         self.nodes: dict[int, Node] = {}  # By the key that C++ knows them by.
         self.weights: dict[str, torch.Tensor] = {}  # Those that converters add.
 
+    @without_unrolling()
     def run(self) -> Graph:
         """Lowers the program. Returns the graph that makes the leaves of the result from the program's outputs."""
         program = self.program
         tidy(program.graph, program.mode)
+        program.graph = with_true_state_shapes(program.graph, program.mode)
         _warn_of_training(program.graph)
         views = split_off_views(program)
         program.graph, written = functionalize(program.graph, program.mode)

@@ -131,7 +131,7 @@ void add_compaction(Table& table) {
   table.add("nonzero_numpy where.default",
             [](const Call& c) { return coordinates_of_true(c, c.operand(0, DType::Bool).at_least_1d()); });
   table.add("nonzero_static", nonzero_static);
-  table.add("_unique _unique2 unique_dim unique_consecutive", unique);
+  table.add("_unique2 unique_dim unique_consecutive", unique);
   table.add("repeat_interleave.Tensor", [](const Call& c) { return repeated_positions(c, c.tensor()); });
   table.add("repeat_interleave.self_Tensor repeat_interleave.self_int", repeat_interleave);
   table.add("bincount", count_bins);
