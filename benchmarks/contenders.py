@@ -1,0 +1,103 @@
+"""The ways to run a model. Each takes the model once, and then gives a function for each size."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+import torch_kiln
+
+Inputs = tuple[Any, ...]
+Function = Callable[..., Any]
+ForSize = Callable[[Inputs], Function]
+Export = Callable[[], ExportedProgram]
+
+
+def with_channels_last(model: nn.Module) -> nn.Module:
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+    return model
+
+
+def graphed(function: Function, example: Inputs) -> Function:
+    """Captures the function for one size. Each call copies its inputs in, and overwrites the last result."""
+    fixed = pytree.tree_map(torch.clone, example)
+    leaves = pytree.tree_leaves(fixed)
+    if not leaves[0].is_cuda:
+        return function
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function(*fixed)
+        function(*fixed)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        result = function(*fixed)
+    # Tensors of one type are copied by one kernel.
+    groups = [[i for i, leaf in enumerate(leaves) if leaf.dtype == dtype] for dtype in {leaf.dtype for leaf in leaves}]
+
+    def replay(*inputs: Any) -> Any:
+        given = [leaf for item in inputs for leaf in (item if isinstance(item, list) else [item])]
+        for group in groups:
+            torch._foreach_copy_([leaves[i] for i in group], [given[i] for i in group])
+        graph.replay()
+        return result
+
+    return replay
+
+
+def kiln(_model: nn.Module, export: Export) -> ForSize:
+    program = export()
+    device = next(iter(program.parameters())).device
+    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, device=device)
+    return lambda _example: compiled
+
+
+def kiln_backend(model: nn.Module, _export: Export) -> ForSize:
+    from torch_kiln._backend import kiln_backend as backend
+
+    compiled = torch.compile(model, backend=backend, dynamic=False, options={"require_full_compilation": True})
+    return lambda _example: compiled
+
+
+def eager(model: nn.Module, _export: Export) -> ForSize:
+    with_channels_last(model)
+    return lambda _example: model
+
+
+def eager_graph(model: nn.Module, _export: Export) -> ForSize:
+    return partial(graphed, with_channels_last(model))
+
+
+def aoti(model: nn.Module, export: Export) -> ForSize:
+    with_channels_last(model)
+    with tempfile.TemporaryDirectory() as folder:
+        package = torch._inductor.aoti_compile_and_package(export(), package_path=f"{folder}/model.pt2")
+        compiled: Function = torch._inductor.aoti_load_package(package)
+    return lambda _example: compiled
+
+
+def tuned(model: nn.Module, _export: Export, options: dict[str, Any]) -> ForSize:
+    from torch._inductor import config
+
+    # Dynamo reads this before it sees any options.
+    config.freezing = True
+    return partial(graphed, torch.compile(with_channels_last(model), dynamic=False, options=options))
+
+
+CONTENDERS: dict[str, Callable[[nn.Module, Export], ForSize]] = {
+    "kiln": kiln,
+    "kiln-backend": kiln_backend,
+    "eager": eager,
+    "graph": eager_graph,
+    "aoti": aoti,
+    "tuned": partial(tuned, options={}),
+    "tuned-pdl": partial(tuned, options={"triton.enable_pdl": True, "combo_kernels": True}),
+    "tuned-max": partial(tuned, options={"max_autotune": True}),
+}

@@ -1,0 +1,141 @@
+"""One workload in a process of its own. It prepares beside the others, and then waits for its turn to be timed."""
+
+import argparse
+import contextlib
+import copy
+import itertools
+import statistics
+import time
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from benchmarks.accuracy import share_of_allowed_error
+from benchmarks.contenders import CONTENDERS, Function, Inputs
+from benchmarks.workloads import Size, build, place
+
+INPUT_SETS = 4
+CHANGING_INPUT_SETS = 48
+LEAST_CALLS = 3
+PROFILES = 5
+
+
+def median_microseconds(function: Function, input_sets: list[Inputs], device: str, seconds: float) -> float:
+    """The wall time of one call and of waiting for it, over inputs that take turns."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    rotation = itertools.cycle(input_sets)
+
+    def times(duration: float, least: int) -> list[float]:
+        found: list[float] = []
+        end = time.perf_counter() + duration
+        while len(found) < least or time.perf_counter() < end:
+            inputs = next(rotation)
+            start = time.perf_counter()
+            function(*inputs)
+            wait()
+            found.append(time.perf_counter() - start)
+        return found
+
+    times(seconds / 4, len(input_sets) if device == "cuda" else 0)
+    return statistics.median(times(seconds, LEAST_CALLS)) * 1e6
+
+
+class Worker:
+    """Sends each finding as a dict that names its workload, contender and size."""
+
+    def __init__(self, name: str, options: argparse.Namespace, parent: Connection) -> None:
+        self.name, self.options, self.parent = name, options, parent
+        self.dtype = getattr(torch, options.dtype)
+        self.workload = build(name, options.device)
+        self.exact = self.workload.module
+        self.model = self.exact if self.dtype == torch.float32 else copy.deepcopy(self.exact).to(self.dtype)
+        self.sizes = {
+            label: size
+            for label, size in self.workload.sizes.items()
+            if options.sizes in {"all", "large" if label.startswith("+") else "small"}
+        }
+        self.input_sets = {label: self.draw([size] * INPUT_SETS) for label, size in self.sizes.items()}
+        self.ready: list[tuple[str, str, Function]] = []
+
+    def draw(self, sizes: list[Size]) -> list[Inputs]:
+        return [place(self.workload.inputs(size), self.options.device, self.dtype) for size in sizes]
+
+    @contextlib.contextmanager
+    def finding(self, contender: str, size: str = "") -> Iterator[dict[str, Any]]:
+        """A failure is a finding too, and the rest goes on."""
+        found = {"workload": self.name, "contender": contender, "size": size}
+        try:
+            yield found
+        except Exception:  # noqa: BLE001
+            found["failure"] = traceback.format_exc(limit=-3)
+        self.parent.send(found)
+
+    def export(self) -> torch.export.ExportedProgram:
+        (example,) = self.draw([self.workload.example])
+        return torch.export.export(self.model, example, dynamic_shapes=self.workload.dynamic_shapes)
+
+    def prepare(self, contender: str) -> None:
+        with self.finding(contender) as found:
+            start = time.perf_counter()
+            for_size = CONTENDERS[contender](self.model, self.export)
+            for label, (inputs, *_) in self.input_sets.items():
+                with self.finding(contender, label):
+                    function = for_size(inputs)
+                    function(*inputs)
+                    found.setdefault("compile_seconds", time.perf_counter() - start)
+                    if contender.startswith("kiln"):
+                        self.check(contender, label, function, self.input_sets[label])
+                    self.ready.append((contender, label, function))
+            for size in self.workload.other_sizes if contender == "kiln" else []:
+                input_sets = self.draw([size] * INPUT_SETS)
+                self.check(contender, str(size), for_size(input_sets[0]), input_sets)
+
+    def check(self, contender: str, label: str, function: Function, input_sets: list[Inputs]) -> None:
+        def results(model: Function, dtype: torch.dtype) -> list[Any]:
+            return [self.workload.comparable(model(*place(inputs, self.options.device, dtype))) for inputs in chosen]
+
+        # The ratio of two errors needs several samples, and a fixed tolerance does not.
+        chosen = input_sets[:1] if self.model is self.exact else input_sets
+        with self.finding(contender, label) as found:
+            # Before eager, which would write the state that it should have written.
+            actual = results(function, self.dtype)
+            eager = results(self.model, self.dtype)
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                exact = eager if self.model is self.exact else results(self.exact, torch.float32)
+            found["error"] = share_of_allowed_error(actual, eager, exact)
+            if found["error"] > 1:
+                found["failure"] = f"its error is {found['error']:.3g} times what is allowed"
+
+    def measure(self) -> None:
+        device, seconds = self.options.device, self.options.seconds
+        for contender, label, function in self.ready:
+            with self.finding(contender, label) as found:
+                found["microseconds"] = median_microseconds(function, self.input_sets[label], device, seconds)
+                if contender == "kiln" and self.options.new_sizes:
+                    sizes = [self.workload.nearby(self.sizes[label]) for _ in range(CHANGING_INPUT_SETS)]
+                    if len(set(sizes)) > 1 and self.workload.dynamic_shapes:
+                        found["new_sizes"] = median_microseconds(function, self.draw(sizes), device, seconds)
+                if contender == "kiln" and self.options.breakdown:
+                    compiled: Any = function
+                    runs = [compiled.profile(*self.input_sets[label][i % INPUT_SETS]) for i in range(PROFILES)]
+                    steps = zip(*runs, strict=True)
+                    found["steps"] = [(step[0][0], statistics.median(t for _, t in step)) for step in steps]
+
+
+def serve(name: str, contenders: list[str], options: argparse.Namespace, parent: Connection) -> None:
+    """Sends None when it is ready to be timed, and starts when it gets a message."""
+    with torch.no_grad():
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads // options.jobs) if options.device == "cuda" else threads)
+        worker = Worker(name, options, parent)
+        for contender in contenders:
+            worker.prepare(contender)
+        if options.device == "cuda":
+            torch.cuda.synchronize()
+        parent.send(None)
+        parent.recv()
+        worker.measure()
+        parent.send(None)
