@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(kiln LANGUAGES CXX)
 
-option(KILN_TESTS "Build the C++ tests and the GPU simulator" OFF)
+option(KILN_TESTS "Build the GPU simulator and the C++ tests" OFF)
+option(KILN_CPP_TESTS "With KILN_TESTS, build the C++ tests, which need GoogleTest" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -27,6 +28,8 @@ use_wheel_headers(FMT cmeel.prefix/include fmt/base.h)
 use_wheel_headers(JSON nlohmann_json/include nlohmann/json.hpp)
 use_wheel_headers(DLPACK tvm_ffi/include dlpack/dlpack.h)
 use_wheel_headers(CUDA nvidia/cu13/include cuda.h)
+use_wheel_headers(CRT nvidia/cu13/include crt/host_defines.h)
+use_wheel_headers(CCCL nvidia/cu13/include nv/target)
 use_wheel_headers(CUDNN nvidia/cudnn/include cudnn.h)
 
 # Files in a `library` folder are compiled with each generated kernel, not with Kiln. The target gets each as a string

@@ -6,8 +6,13 @@ target_compile_options(kiln_simulator PRIVATE -O2)
 target_link_options(kiln_simulator PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)
 target_link_libraries(kiln_simulator PRIVATE kiln)
 
-find_package(GTest)
-if(GTest_FOUND)
+if(KILN_CPP_TESTS)
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  include(FetchContent)
+  FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.17.0 GIT_SHALLOW ON
+                       FIND_PACKAGE_ARGS)
+  FetchContent_MakeAvailable(GTest)
+
   file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
   add_executable(kiln_tests ${test_sources})
   list(JOIN wheel_roots [[","]] wheel_list)
