@@ -112,11 +112,11 @@ std::string Printer::declare(const plan::Argument& argument, const std::string& 
 
 std::string Printer::argument(Sym size) {
   if (narrow_) assume(size<kNarrowLimit & size> - kNarrowLimit);
-  return declare(size, index_type(), "n");
+  return declare(size, index_type(), "size");
 }
 
 std::string Printer::pointer(const Binding& binding) {
-  return declare(writer_.pointer(binding), storage_name(writer_.buffer(binding).dtype) + "*", "p");
+  return declare(writer_.pointer(binding), storage_name(writer_.buffer(binding).dtype) + "*", "tensor");
 }
 
 std::string Printer::status() { return declare(plan::Pointer{{plan::Storage::Kind::Status}}, "Failure*", "status"); }

@@ -299,7 +299,8 @@ class Fuser {
     } else if (node->is<op::SegmentReduce>()) {
       Coordinates row = access.at;
       row[0] = Sym::axis(kInnerAxis, x[0]->shape[0]);
-      read(x[0], inside(row, row[0], usual_count(x[0]->shape)));
+      // Threads take a row's columns side by side, and share what does not change along them.
+      read(x[0], inside(row, row.back(), usual_count(x[0]->shape)));
       for (const Value bound : {x[1], x[2]}) read(bound, at({access.at[0]}));
     } else if (is_product(node)) {
       if (x.size() > 2) read(x[2], at({access.at[node->is<op::Matmul>() ? node->rank() - 1 : 1]}));

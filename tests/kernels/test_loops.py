@@ -1,0 +1,123 @@
+"""Fused loops in each of the ways in which they are mapped onto threads."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+D = Dim.DYNAMIC
+
+
+def steps(compiled):
+    return [name for engine in compiled._engines for name in engine.step_names() if name != "publish the checks"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_elementwise_work_is_one_kernel_at_aligned_and_odd_sizes(target, dtype):
+    def f(x, bias, ids):
+        return F.gelu(x * 2 + bias).t() * (ids > 0)
+
+    def make(rows, columns):
+        return torch.randn(rows, columns, dtype=dtype), torch.randn(columns, dtype=dtype), torch.randint(-2, 3, (rows,))
+
+    runs = [make(*size) for size in ((4, 16), (3, 7), (1, 1), (70, 520), (5, 0))]
+    compiled = target.check(f, *runs, dynamic_shapes=({0: D, 1: D}, {0: D}, {0: D}), separate_buffers=True)
+    assert len(steps(compiled)) == 1
+
+
+def test_half_precision_rounds_after_each_operator_as_pytorch_does(target):
+    def f(x, y):
+        product = x * y
+        return product + y, product == product.amax(1, keepdim=True)
+
+    x, y = torch.randn(2, 64, 40, dtype=torch.half)
+    actual = target.compile(f, (x, y))(*target.place((x, y)))
+    assert all(torch.equal(mine.cpu(), theirs) for mine, theirs in zip(actual, f(x, y), strict=True))
+
+
+@pytest.mark.parametrize("width", [1, 6, 40, 384, 1000, 4104, 20000])
+def test_a_norm_with_its_residual_is_one_kernel(target, width):
+    def f(x, residual, weight):
+        return F.layer_norm(x + residual, (width,), weight, weight)
+
+    runs = [(*torch.randn(2, rows, width).half(), torch.randn(width).half()) for rows in (3, 1, 19)]
+    compiled = target.check(f, *runs, dynamic_shapes=({0: D}, {0: D}, None), separate_buffers=True)
+    assert len(steps(compiled)) == 1
+
+
+def test_softmax_over_rows_of_any_length(target):
+    runs = [(torch.randn(size) * 5,) for size in ((3, 8), (300, 3), (1, 1), (2, 4099), (9, 256), (0, 4))]
+    compiled = target.check(lambda x: x.softmax(1), *runs, dynamic_shapes=({0: D, 1: D},), separate_buffers=True)
+    assert len(steps(compiled)) == 1
+
+
+def test_reductions_across_rows(target):
+    def f(x):
+        return x.sum(0), x.amax(1), x.argmin(1), (x > 2).any(0), x.long().sum((0, 1))
+
+    runs = [(torch.randn(size),) for size in ((3, 5, 8), (700, 2, 4), (2, 300, 33), (1, 1, 1))]
+    target.check(f, *runs, dynamic_shapes=({0: D, 1: D, 2: D},), separate_buffers=True)
+
+
+def test_long_reductions_and_scans_are_split(target):
+    def f(x, ids):
+        return x.mean(), x.amax(), ids.cumsum(0), ids.sum()
+
+    runs = [(torch.randn(n), torch.randint(-9, 10, (n,))) for n in (100, 1, 8192, 70_001)]
+    target.check(f, *runs, dynamic_shapes=({0: D}, {0: D}), separate_buffers=True)
+    target.check(lambda x: (x.mean((0, 1)), x.double().cumsum(0)), (torch.randn(64, 96, 16),))
+
+
+def test_scans_of_many_rows(target):
+    runs = [(torch.randint(-9, 10, size),) for size in ((3, 5), (600, 2), (2, 1500), (40, 130), (1, 1))]
+    target.check(lambda x: (x.cumsum(1), x.cumsum(0)), *runs, dynamic_shapes=({0: D, 1: D},), separate_buffers=True)
+
+
+class Bags(torch.nn.Module):
+    def __init__(self, widths):
+        super().__init__()
+        self.tables = torch.nn.ModuleList(torch.nn.EmbeddingBag(50 + w, w, mode="sum") for w in widths)
+
+    def forward(self, indices, offsets):
+        return torch.cat([table(i, o) for table, i, o in zip(self.tables, indices, offsets, strict=True)], 1)
+
+
+def test_all_bags_are_one_launch_that_writes_the_concatenation(target):
+    widths = (16, 16, 4, 40, 1, 16)
+
+    def make(bags, count):
+        offsets = [F.pad(torch.randint(count + 1, (bags - 1,)).sort().values, (1, 0)) for _ in widths]
+        return [torch.randint(50, (count,)) for _ in widths], offsets
+
+    shapes = ([{0: D}] * len(widths), [{0: D}] * len(widths))
+    runs = [make(4, 9), make(70, 100), make(2, 3000), make(3, 0)]
+    compiled = target.check(Bags(widths), *runs, dynamic_shapes=shapes, separate_buffers=True)
+    assert len(steps(compiled)) == (len(widths) if target.device == "cpu" and not target.simulator else 1)
+
+
+def test_a_cache_update_does_not_copy_the_cache(target):
+    def f(cache, position, entry):
+        cache.index_copy_(1, position, entry * 2)
+        return cache.sum(1)
+
+    runs = [(torch.randn(2, 9, 8), torch.tensor([p]), torch.randn(2, 1, 8)) for p in (0, 8)]
+    assert len(steps(target.check(f, *runs))) == 3  # The check, the write, the sum.
+
+
+def test_updates_read_the_old_values(target):
+    def f(a, b):
+        old = a.clone()
+        a.copy_(a.flip(0) + b)
+        b.copy_(old)
+        return old * 2
+
+    target.check(f, (torch.randn(3000), torch.randn(3000)))
+
+
+def test_a_long_chain_compiles(target):
+    def f(x):
+        for step in range(500):
+            x = x * 0.99 + step % 3
+        return x
+
+    target.check(f, (torch.randn(7),))

@@ -1,0 +1,168 @@
+"""Matrix products, convolutions and attention, at sizes that reach each kernel and its edges."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Target, as_module
+from torch import nn
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+D = Dim.DYNAMIC
+HALVES = [torch.float16, torch.bfloat16]
+CUDA = Target("cuda")
+
+
+def check(target, model, runs, dtype, dynamic_shapes=None, **settings):
+    """Compares with the same weights and inputs in float64. Rounding errors are relative to the largest result."""
+
+    def cast(values, to):
+        return pytree.tree_map_only(torch.Tensor, lambda t: t.to(to) if t.is_floating_point() else t, values)
+
+    model = as_module(model).eval().to(dtype)
+    exact = copy.deepcopy(model).double()
+    runs = cast(runs, dtype)
+    compiled = target.compile(model, runs[0], dynamic_shapes=dynamic_shapes, separate_buffers=True, **settings)
+    for args in runs:
+        with torch.no_grad():
+            results = map(pytree.tree_leaves, (compiled(*target.place(args)), exact(*cast(args, torch.float64))))
+        for actual, expected in zip(*results, strict=True):
+            limit = max(2 * torch.finfo(dtype).eps, 1e-5) * expected.abs().max().item()
+            assert actual.dtype == dtype
+            torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=limit)
+    return compiled
+
+
+class Block(nn.Module):
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
+
+    def forward(self, x):
+        return (x + self.down(F.gelu(self.up(x)))).relu()
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_epilogues_ride_with_their_products(target, dtype):
+    runs = [(torch.randn(batch, rows, 72),) for batch, rows in ((2, 3), (1, 1), (1, 33), (3, 50), (2, 333))]
+    compiled = check(target, Block(72, 264), runs, dtype, ({0: D, 1: D},))
+    assert len(compiled._engines[0].step_names()) == 2
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(13, 10), (2056, 24), (40, 1), (8, 7)])
+def test_odd_depths_and_widths(target, depth, columns):
+    check(target, nn.Linear(depth, columns), [(torch.randn(m, depth),) for m in (5, 1, 70)], torch.half, ({0: D},))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", [0, 80])
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_large_products(dtype, architecture):
+    runs = [(torch.randn(rows, 520),) for rows in (2, 17, 64, 130, 600, 2500, 9000)]
+    check(CUDA, Block(520, 2056), runs, dtype, ({0: D},), gpu_architecture=architecture)
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_batched_products_of_any_layout_and_size(target, dtype):
+    def f(a, b):
+        return a @ b, a @ a.mT, a.mT @ a, b.mT @ a.mT
+
+    runs = [(torch.randn(g, m, k), torch.randn(g, k, n)) for g, m, k, n in ((2, 8, 16, 24), (3, 5, 7, 2), (1, 40, 72, 8))]
+    check(target, f, runs, dtype, ({0: D, 1: D, 2: D},) * 2)
+
+
+def test_integer_products_are_exact(target):
+    target.check(lambda a, b: a @ b + 1, (torch.randint(2**24, (5, 9)), torch.randint(2**24, (9, 4))))
+
+
+def test_sibling_projections_are_one_product(target):
+    class Projections(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.Linear(16, 16)])
+
+        def forward(self, x):
+            return torch.stack([layer(x).unflatten(1, (2, 8)).amax(1) for layer in self.layers]).sum(0)
+
+    compiled = check(target, Projections(), [(torch.randn(5, 16),)], torch.half)
+    assert sum(name.startswith("linear") for name in compiled._engines[0].step_names()) == 1
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width)
+        for statistic in (self.norm.running_mean, self.norm.running_var, self.norm.weight.data):
+            statistic.uniform_(0.5, 2)
+
+    def forward(self, x):
+        return (self.norm(self.convolution(x)) + x).relu()
+
+
+CONVOLUTIONS = {
+    "stem": lambda: nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), Residual(16), nn.MaxPool2d(3, 2, 1)),
+    "patches": lambda: nn.Conv2d(3, 24, 4, 4),
+    "odd": lambda: nn.Sequential(nn.Conv2d(3, 10, (3, 1), dilation=2), nn.Conv2d(10, 5, 1)),
+    "grouped": lambda: nn.Sequential(nn.Conv2d(3, 32, 1), nn.Conv2d(32, 16, 3, 2, 1, groups=2), nn.Conv2d(16, 8, 1, groups=4)),
+    "depthwise": lambda: nn.Sequential(nn.Conv2d(3, 24, 1), nn.Conv2d(24, 24, 5, 1, 2, groups=24), nn.Conv2d(24, 48, 3, 2, groups=24)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(target, name, dtype):
+    runs = [(torch.randn(size),) for size in ((2, 3, 16, 20), (1, 3, 15, 11), (3, 3, 24, 35))]
+    check(target, CONVOLUTIONS[name](), runs, dtype, ({0: D, 2: D, 3: D},))
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_convolutions_of_one_and_three_dimensions(target, dtype):
+    check(target, nn.Conv1d(8, 16, 3, 2, 1), [(torch.randn(2, 8, 21),)], dtype)
+    check(target, nn.Conv3d(8, 8, 3, (1, 2, 1), (1, 0, 2)), [(torch.randn(2, 8, 4, 5, 6),)], dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", [0, 80])
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_large_convolutions(dtype, architecture):
+    model = nn.Sequential(Residual(128), nn.Conv2d(128, 264, 3, 2, 1), nn.Hardswish(), nn.Conv2d(264, 64, 1, 2))
+    runs = [(torch.randn(batch, 128, 29, 30),) for batch in (2, 1, 24)]
+    check(CUDA, model, runs, dtype, ({0: D},), gpu_architecture=architecture)
+
+
+def test_batch_norm_is_folded_into_the_weights(target):
+    x = torch.randn(2, 8, 5, 5).contiguous(memory_format=torch.channels_last)
+    assert len(check(target, Residual(8), [(x,)], torch.half)._engines[0].step_names()) == 1
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_attention_with_every_kind_of_mask(target, dtype):
+    def f(q, k, v, padding, bias):
+        attend = F.scaled_dot_product_attention
+        return (
+            attend(q, k, v, padding[:, None, None], enable_gqa=True),
+            attend(q, k, v, bias, scale=0.3, enable_gqa=True),
+            attend(q, k, v, is_causal=True, enable_gqa=True),
+        )
+
+    def make(batch, queries, keys):
+        # The first row sees no key at all, and in the others whole tiles are masked.
+        padding = (torch.arange(keys) % 300 > 140) | (torch.arange(keys) < torch.arange(batch)[:, None])
+        padding[0] = batch == 1
+        shapes = ((batch, 4, queries, 24), (batch, 2, keys, 24), (batch, 2, keys, 40))
+        return *map(torch.randn, shapes), padding, torch.randn(queries, keys)
+
+    runs = [make(*size) for size in ((2, 5, 7), (1, 1, 1), (3, 1, 450), (2, 75, 160))]
+    lengths = {0: D, 2: D}
+    check(target, f, runs, dtype, (lengths, lengths, lengths, {0: D, 1: D}, {0: D, 1: D}))
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_attention_with_wide_heads(target, width):
+    def f(x):
+        return F.scaled_dot_product_attention(*x.permute(2, 0, 3, 1, 4))
+
+    sizes = [(2, 9), (3, 70)] + [(40, 200)] * (target.device == "cuda")
+    check(target, f, [(torch.randn(*size, 3, 2, width),) for size in sizes], torch.half, ({0: D, 1: D},))
