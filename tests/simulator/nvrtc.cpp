@@ -53,7 +53,7 @@ const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "the simulator'
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* name, int /*header_count*/,
                                const char* const* /*headers*/, const char* const* /*header_names*/) {
   *program =
-      new _nvrtcProgram{{name, kiln::text("{}#line 1\n{}\nKILN_SIMULATOR_ENTRY({})\n", kPreamble, source, name)}};
+      new _nvrtcProgram{{name, kiln::text("{}#line 1\n{}\nnamespace kiln {{}}\nusing namespace kiln;\nKILN_SIMULATOR_ENTRY({})\n", kPreamble, source, name)}};
   return NVRTC_SUCCESS;
 }
 

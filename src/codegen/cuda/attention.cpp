@@ -5,8 +5,9 @@ namespace kiln::cuda {
 namespace {
 
 constexpr std::string_view kLibrary =
-#include "codegen/cuda/library/attention.cuh.inc"
 #include "codegen/cuda/library/tiles.cuh.inc"
+
+#include "codegen/cuda/library/attention.cuh.inc"
     ;
 
 struct Tiling {

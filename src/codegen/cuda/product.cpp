@@ -8,8 +8,9 @@ namespace kiln::cuda {
 namespace {
 
 constexpr std::string_view kLibrary =
-#include "codegen/cuda/library/matmul.cuh.inc"
 #include "codegen/cuda/library/tiles.cuh.inc"
+
+#include "codegen/cuda/library/matmul.cuh.inc"
     ;
 
 struct Tiling {

@@ -6,8 +6,9 @@ namespace kiln::cuda {
 namespace {
 
 constexpr std::string_view kLibrary =
-#include "codegen/cuda/library/radix.cuh.inc"
 #include "codegen/cuda/library/sort.cuh.inc"
+
+#include "codegen/cuda/library/radix.cuh.inc"
     ;
 
 // The keys that one block holds in registers.
