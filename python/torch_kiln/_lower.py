@@ -18,7 +18,7 @@ from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import SOURCE, SUBGRAPH, value_of
 from torch_kiln._mutation import functionalize, updates_statistics
 from torch_kiln._program import Program
-from torch_kiln._recurrent import with_true_state_shapes, without_unrolling
+from torch_kiln._shape_rules import exact_shape_rules, with_true_state_shapes
 from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
@@ -51,7 +51,7 @@ class Lowering:
         self.nodes: dict[int, Node] = {}  # By the key that C++ knows them by.
         self.weights: dict[str, torch.Tensor] = {}  # Those that converters add.
 
-    @without_unrolling()
+    @exact_shape_rules()
     def run(self) -> Graph:
         """Lowers the program. Returns the graph that makes the leaves of the result from the program's outputs."""
         program = self.program
