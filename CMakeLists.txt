@@ -23,6 +23,7 @@ add_library(kiln_third_party INTERFACE)
 function(use_wheel_headers name folder header)
   find_path(${name}_INCLUDE "${header}" PATHS ${wheel_roots} PATH_SUFFIXES "${folder}" NO_DEFAULT_PATH NO_CACHE REQUIRED)
   target_include_directories(kiln_third_party SYSTEM INTERFACE "${${name}_INCLUDE}")
+  set(${name}_INCLUDE "${${name}_INCLUDE}" PARENT_SCOPE)
 endfunction()
 use_wheel_headers(FMT cmeel.prefix/include fmt/base.h)
 use_wheel_headers(JSON nlohmann_json/include nlohmann/json.hpp)
@@ -59,6 +60,9 @@ if(bindings)
   nanobind_add_module(_core NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${bindings})
   target_link_libraries(_core PRIVATE kiln)
   install(TARGETS _core LIBRARY DESTINATION torch_kiln)
+  # For converters that users write in C++.
+  install(DIRECTORY src/aten src/convert src/network src/shape src/support "${FMT_INCLUDE}/fmt"
+          DESTINATION torch_kiln/include FILES_MATCHING PATTERN "*.h")
 endif()
 
 if(KILN_TESTS)

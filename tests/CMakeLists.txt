@@ -6,6 +6,11 @@ target_compile_options(kiln_simulator PRIVATE -O2)
 target_link_options(kiln_simulator PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)
 target_link_libraries(kiln_simulator PRIVATE kiln)
 
+# A user's library takes Kiln's code from the Python module that loads it, so it links to nothing.
+add_library(example_converter MODULE ../examples/converter.cpp)
+target_include_directories(example_converter PRIVATE ../src)
+target_link_libraries(example_converter PRIVATE kiln_third_party)
+
 if(KILN_CPP_TESTS)
   set(INSTALL_GTEST OFF CACHE BOOL "")
   include(FetchContent)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from harness import Target
 
 SIMULATOR = os.environ.get("KILN_SIMULATOR", str(Path(__file__).parents[1] / "build/dev/tests/libkiln_simulator.so"))

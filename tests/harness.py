@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -31,7 +32,7 @@ def assert_same(actual, expected, tolerance=None):
             torch.testing.assert_close(mine.cpu(), theirs.cpu(), rtol=limit, atol=limit, equal_nan=True)
         else:
             assert type(mine) is type(theirs)
-            torch.testing.assert_close(mine, theirs, rtol=1e-5 if isinstance(theirs, float) else 0, atol=0)
+            assert mine == (pytest.approx(theirs, 1e-5, nan_ok=True) if isinstance(theirs, float) else theirs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Target:
         return pytree.tree_map_only(torch.Tensor, one, value)
 
     def export(self, model, args, kwargs=None, dynamic_shapes=None):
-        module = copy.deepcopy(as_module(model)).to(self.device)
+        module = as_module(copy.deepcopy(model) if isinstance(model, torch.nn.Module) else model).to(self.device)
         return torch.export.export(module, *self.place((tuple(args), kwargs or {})), dynamic_shapes=dynamic_shapes)
 
     def compile(self, model, args, kwargs=None, dynamic_shapes=None, **settings):

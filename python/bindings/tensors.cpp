@@ -30,7 +30,7 @@ void* start_of(const DLTensor& tensor) { return static_cast<std::byte*>(tensor.d
 
 [[noreturn]] void refuse(nb::handle tensor, std::string_view name, const char* attribute) {
   fail(Fault::Input, "input {} has the {} {}, which no engine takes", name, attribute,
-       nb::str(tensor.attr(attribute)).c_str());
+       nb::repr(tensor.attr(attribute)).c_str());
 }
 
 // DLPack drops the flag of a lazily negated view. Those are the imaginary parts of conjugates, so only a tensor

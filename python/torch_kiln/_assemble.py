@@ -25,10 +25,10 @@ from torch_kiln._trees import argument_tree, constant_leaf, result_tree, slot_le
 class Assembly:
     """A compiled program. Each value of a call has a numbered slot, and the leaves of the arguments come first."""
 
-    def __init__(self, lowering: Lowering, division: Division, views: Graph) -> None:
+    def __init__(self, lowering: Lowering, division: Division, views: Graph, state: dict[str, torch.Tensor]) -> None:
         self.networks: list[_core.Network] = []
         self.engines: list[_core.Engine] = []
-        self.state: dict[str, torch.Tensor] = {}
+        self.state = state  # Shared with the other variants.
         self.witnesses: list[torch.Tensor] = []  # Empty tensors with the device and the types of the engines' outputs.
         self._lowering = lowering
         self._division = division
@@ -81,7 +81,10 @@ class Assembly:
         device = self._division.placement.of(source.value.device)
         if source.role == "weight":
             return source.value.detach().to(device, copy=True)
-        self.state[source.name] = source.value if source.value.device == device else source.value.detach().to(device)
+        if source.name not in self.state:
+            self.state[source.name] = (
+                source.value if source.value.device == device else source.value.detach().to(device)
+            )
         return self.state[source.name]
 
     def _argument_leaf(self, node: Node) -> Callable[[str], _core.Tree]:

@@ -1,7 +1,5 @@
-"""The way from a captured program to engines."""
+"""The way from captured programs to engines."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,54 +8,60 @@ from torch.fx import Graph
 from torch_kiln._assemble import Assembly
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._fallback import Placement
-from torch_kiln._lower import CURRENT, Lowering
+from torch_kiln._lower import Lowering
 from torch_kiln._program import Program
 from torch_kiln._report import fallback_lines, report
+from torch_kiln._selection import warn_of_unmatched
 from torch_kiln._settings import CompilationSettings, choose_device, engine_options
 from torch_kiln._stages import Division
 
 
 class Build:
-    """A program that has been lowered and partitioned, and is ready to have its engines built."""
+    """A program that has been lowered, so that its guards are final."""
 
     def __init__(self, program: Program, settings: CompilationSettings) -> None:
         traced = program.device()
-        placement = Placement(traced, choose_device(settings, traced))
         self.program = program
-        self._settings = settings
-        self._lowering = Lowering(program, settings, engine_options(settings, placement.device))
-        with self._active():
-            self._views = self._lowering.run()
-            self._division = Division(self._lowering, placement)
-        self._lowering.selection.warn_of_unmatched()
-        if settings.dryrun:
-            self._report()
-        elif settings.require_full_compilation and (lines := fallback_lines(self._division, every_node=False)):
+        self.placement = Placement(traced, choose_device(settings, traced))
+        self.lowering = Lowering(program, settings, engine_options(settings, self.placement.device))
+        with self.lowering.active():
+            self.views = self.lowering.run()
+
+    def divide(self) -> Division:
+        """Partitions the program."""
+        settings = self.lowering.settings
+        with self.lowering.active():
+            division = Division(self.lowering, self.placement)
+        lines = fallback_lines(division, every_node=False)
+        if lines and settings.require_full_compilation and not settings.dryrun:
             heading = "require_full_compilation is set, and these operators cannot run in an engine:"
             raise UnsupportedOperatorError("\n".join([heading, *lines]))
-
-    def assemble(self) -> Assembly:
-        """Builds the engines."""
-        with self._active():
-            return Assembly(self._lowering, self._division, self._views)
+        return division
 
     def networks(self) -> list[str]:
         """The network of each engine as the converters made it. It builds nothing."""
-        with self._active():
-            return [str(stage.body) for stage in self._division.stages()[0] if not isinstance(stage.body, Graph)]
+        with self.lowering.active():
+            return [str(stage.body) for stage in self.divide().stages()[0] if not isinstance(stage.body, Graph)]
 
-    @contextlib.contextmanager
-    def _active(self) -> Iterator[None]:
-        token = CURRENT.set(self._lowering)
-        try:
-            with torch._C._DisableAutocast():
-                yield
-        finally:
-            CURRENT.reset(token)
 
-    def _report(self) -> None:
-        text = report(self._division)
+def assemble(builds: list[Build]) -> list[Assembly]:
+    """Builds the engines of the variants of one model. A dry run reports on them instead."""
+    # What one variant writes to, none may take a snapshot of.
+    written = {source.name for build in builds for source in build.program.updated if source.role != "argument"}
+    for source in (source for build in builds for source in build.program.inputs()):
+        source.role = "state" if source.role == "weight" and source.name in written else source.role
+    divisions = [build.divide() for build in builds]
+    warn_of_unmatched([build.lowering.selection for build in builds])
+    if dryrun := builds[0].lowering.settings.dryrun:
+        text = "\n\n".join(map(report, divisions))
         print(text)  # noqa: T201
-        if isinstance(self._settings.dryrun, str):
-            with Path(self._settings.dryrun).open("x") as file:
+        if isinstance(dryrun, str):
+            with Path(dryrun).open("x") as file:
                 print(text, file=file)
+        return []
+    state: dict[str, torch.Tensor] = {}
+    assemblies = []
+    for build, division in zip(builds, divisions, strict=True):
+        with build.lowering.active():
+            assemblies.append(Assembly(build.lowering, division, build.views, state))
+    return assemblies

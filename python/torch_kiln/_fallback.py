@@ -63,9 +63,15 @@ def extract(
 
 
 def runnable(graph: Graph, placement: Placement) -> Callable[..., Any]:
-    """The graph as a function, for inference."""
+    """The graph as a function, for inference and in the types that it was traced with."""
     _adapt(graph, placement)
-    return torch.no_grad()(graphs.to_module(graph).forward)
+    forward = graphs.to_module(graph).forward
+
+    def run(*inputs: Any) -> Any:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return forward(*inputs)
+
+    return run
 
 
 def _adapt(graph: Graph, placement: Placement) -> None:

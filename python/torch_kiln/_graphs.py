@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
@@ -22,8 +23,9 @@ from torch.utils import _pytree as pytree
 
 SOURCE = "kiln_source"
 SUBGRAPH = "kiln_subgraph"
+INSIDE = "kiln_inside"  # The converters and decompositions that a node came out of.
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ORIGIN = ("nn_module_stack", "stack_trace")
+_ORIGIN = ("nn_module_stack", "stack_trace", INSIDE)
 
 
 @dataclasses.dataclass(eq=False)
@@ -154,8 +156,12 @@ def to_module(graph: Graph, *, bind_weights: bool = False) -> GraphModule:
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Runs operators on fake tensors, for inference, whatever the caller has switched on."""
-    with torch.inference_mode(False), torch.no_grad(), torch._dispatch.python.enable_python_dispatcher(), mode:
-        yield
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with torch.inference_mode(mode=False), torch.no_grad(), enable_python_dispatcher(), mode:
+            yield
+    finally:
+        mode.allow_non_fake_inputs = allowed
 
 
 def fake_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -168,7 +174,12 @@ def fake_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _fresh(value: Any) -> Any:
     """A second handle on a fake tensor: a tracer tells tensors apart by identity, and may change their shape."""
-    return value.detach() if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, FakeTensor):
+        return value
+    handle: Any = value.detach()
+    if value.item_memo is not None:  # Dynamo passes a float as a tensor, and knows its value through this.
+        handle.item_memo = value.item_memo
+    return handle
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any], mode: FakeTensorMode, *, whole: bool = True) -> Graph:
@@ -200,7 +211,9 @@ def trace_call(function: Callable[..., Any], node: Node, mode: FakeTensorMode) -
 
     def call(*values: Any) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        return function(*_plain(args), **_plain(kwargs))
+        # The tracer's function mode would turn `op.decompose(x)` back into `op(x)`.
+        with torch._C.DisableTorchFunction():
+            return function(*_plain(args), **_plain(kwargs))
 
     graph = trace(call, [value_of(each) for each in inputs], mode)
     for inner in graph.nodes:

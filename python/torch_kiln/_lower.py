@@ -1,8 +1,9 @@
 """Rewrites a program until each node has a converter, or cannot be given one."""
 
+import contextlib
 import contextvars
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch_kiln import _graphs as graphs
 from torch_kiln._aliases import split_off_views
 from torch_kiln._decompositions import decomposition_of
 from torch_kiln._errors import UnsupportedOperatorError
-from torch_kiln._graphs import SOURCE, SUBGRAPH, value_of
+from torch_kiln._graphs import INSIDE, SOURCE, SUBGRAPH, value_of
 from torch_kiln._mutation import functionalize, updates_statistics
 from torch_kiln._program import Program
 from torch_kiln._shape_rules import exact_shape_rules, with_true_state_shapes
@@ -33,7 +34,6 @@ USER_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 CURRENT: contextvars.ContextVar["Lowering"] = contextvars.ContextVar("lowering")
 
 _CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
-_DEEPEST_DECOMPOSITION = 12
 
 
 class _DeclinedError(Exception):
@@ -50,6 +50,17 @@ class Lowering:
         self.selection = Selection(settings, program.mode)
         self.nodes: dict[int, Node] = {}  # By the key that C++ knows them by.
         self.weights: dict[str, torch.Tensor] = {}  # Those that converters add.
+        self.expansions: dict[Any, tuple[str, str]] = {}  # A converter runs once for each node.
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """For whatever may call a converter."""
+        token = CURRENT.set(self)
+        try:
+            with torch._C._DisableAutocast():
+                yield
+        finally:
+            CURRENT.reset(token)
 
     @exact_shape_rules()
     def run(self) -> Graph:
@@ -61,8 +72,6 @@ class Lowering:
         views = split_off_views(program)
         program.graph, written = functionalize(program.graph, program.mode)
         program.updated += [node.meta[SOURCE] for node in written]
-        for source in program.updated:
-            source.role = "state" if source.role == "weight" else source.role
         for lowering_pass in USER_PASSES:
             self._apply(lowering_pass)
         self.simplify(program.graph)
@@ -78,28 +87,27 @@ class Lowering:
 
         return Serializer(graph, self.program.sizes, exclusion)
 
-    def simplify(self, graph: Graph, depth: int = 0) -> dict[Node, str]:
+    def simplify(self, graph: Graph) -> dict[Node, str]:
         """Decomposes what no converter takes. Returns the nodes that are left without one, and why."""
         tidy(graph, self.program.mode)
         graphs.remove_dead_nodes(graph)
         self.selection.respell(graph)
         for node in list(graph.nodes):
             if graphs.operator_name(node.target) in _CONTROL_FLOW:
-                self._simplify_subgraphs(node, depth)
+                self._simplify_subgraphs(node)
             elif node.target in USER_DECOMPOSITIONS and not self.selection.exclusion(node):
-                self._decompose(node, USER_DECOMPOSITIONS[node.target], depth, insist=True)
+                self._apply_decomposition(node, USER_DECOMPOSITIONS[node.target])
         serialized = self.serialize(graph)
         reasons = _core.Program(serialized.json()).refusals(self.options)
-        refused = {node: reason for node, reason in zip(serialized.nodes, reasons, strict=True) if reason}
-        for node in list(refused):
-            if isinstance(node.target, OpOverload) and not self.selection.exclusion(node):
-                function = decomposition_of(node.target)
-                if function is not None and self._decompose(node, function, depth):
-                    del refused[node]
+        refused = {
+            node: reason
+            for node, reason in zip(serialized.nodes, reasons, strict=True)
+            if reason and not self._try_to_decompose(node)
+        }
         graphs.remove_dead_nodes(graph)
         return refused
 
-    def trace(self, function: Callable[..., Any], node: Node) -> Graph | None:
+    def trace(self, function: Callable[..., Any], node: Node, maker: object) -> Graph | None:
         """A functional graph that computes the node through the function. None if the function declines."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -117,6 +125,8 @@ class Lowering:
         if written:
             raise UnsupportedOperatorError(f"what stands in for {node.target} writes to one of its arguments")
         self._keep_symbols(node, body)
+        for inner in body.nodes:
+            inner.meta[INSIDE] = (*_makers(node), maker)
         return body
 
     def _keep_symbols(self, node: Node, body: Graph) -> None:
@@ -136,32 +146,37 @@ class Lowering:
                         sizes.renames = {k: v.xreplace({symbol: original}) for k, v in sizes.renames.items()}
                         sizes.renames[symbol] = original
 
-    def _decompose(self, node: Node, function: Callable[..., Any], depth: int, *, insist: bool = False) -> bool:
-        """Replaces the node if engines can take all that stands in for it. PyTorch runs it better whole."""
-        if depth >= _DEEPEST_DECOMPOSITION:
+    def _apply_decomposition(self, node: Node, function: Callable[..., Any]) -> None:
+        """A user's decomposition may call the operator that it replaces."""
+        body = None if function in _makers(node) else self.trace(function, node, function)
+        if body is not None:
+            self.simplify(body)
+            graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
+
+    def _try_to_decompose(self, node: Node) -> bool:
+        """Replaces the node if engines can take all that stands in for it. Otherwise PyTorch runs it better whole."""
+        op = node.target
+        if not isinstance(op, OpOverload) or self.selection.exclusion(node) or _makers(node).count(op) > 1:
             return False
+        function = decomposition_of(op)
         try:
-            body = self.trace(function, node)
+            body = function and self.trace(function, node, op)
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
             # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
-            if insist:
-                raise
             return False
-        if body is None or any(inner.target is node.target and not insist for inner in body.nodes if depth > 1):
-            return False
-        if self.simplify(body, depth + 1) and not insist:
+        if body is None or self.simplify(body):
             return False
         graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
         return True
 
-    def _simplify_subgraphs(self, node: Node, depth: int) -> None:
+    def _simplify_subgraphs(self, node: Node) -> None:
         for holder in node.all_input_nodes:
             if isinstance(holder.meta.get(SUBGRAPH), Graph):
                 tidy(holder.meta[SUBGRAPH], self.program.mode)
                 holder.meta[SUBGRAPH], written = functionalize(holder.meta[SUBGRAPH], self.program.mode)
                 if written:
                     raise UnsupportedOperatorError(f"a subgraph of {node.name} writes to its input {written[0].name}")
-                self.simplify(holder.meta[SUBGRAPH], depth)
+                self.simplify(holder.meta[SUBGRAPH])
 
     def _apply(self, lowering_pass: LoweringPass) -> None:
         """Traces the pass's result again, so that it need not give its new nodes fake values."""
@@ -169,6 +184,10 @@ class Lowering:
         module = lowering_pass(graphs.to_module(program.graph), self.settings)
         changed = graphs.from_module(module, program.mode)
         program.graph = graphs.retrace(graphs.replaying(changed), changed, program.mode)
+
+
+def _makers(node: Node) -> tuple[object, ...]:
+    return node.meta.get(INSIDE) or ()
 
 
 def _symbols(value: Any) -> set[Any]:

@@ -23,9 +23,8 @@ class CompiledModule(torch.nn.Module):
         self._networks = [network for variant in variants for network in variant.networks]
         self._engines = [engine for variant in variants for engine in variant.engines]
         self._witnesses = variants[0].witnesses
-        for variant in variants:
-            for name, tensor in variant.state.items():
-                self._add_buffer(name, tensor)
+        for name, tensor in variants[0].state.items():
+            self._add_buffer(name, tensor)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

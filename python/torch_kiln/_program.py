@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import SOURCE, Source, from_module, insert_call, outputs, placeholders, set_outputs, value_of
 from torch_kiln._guards import read_guards
-from torch_kiln._sizes import Sizes
+from torch_kiln._sizes import Sizes, limits_of
 
 
 @dataclasses.dataclass
@@ -121,9 +121,12 @@ def _attach_sources(exported: ExportedProgram, graph: Graph) -> list[Node]:
 
 def _read_ranges(exported: ExportedProgram, sizes: Sizes) -> None:
     shape_env = sizes.shape_env
+    if not shape_env.specialize_zero_one:
+        return
     for symbol in exported.range_constraints.keys() & shape_env.backed_var_to_val.keys():
-        low, high = sizes.range_of(symbol)
-        named = any(each.name in shape_env.source_name_to_debug_name for each in shape_env.var_to_sources[symbol])
+        low, high = limits_of(exported.range_constraints[symbol])
+        sources = shape_env.var_to_sources.get(symbol, ())
+        named = any(source.name in shape_env.source_name_to_debug_name for source in sources)
         # Export assumes 2 or more of a size that the user gave no bound, and does not enforce it.
         sizes.ranges[symbol] = (0 if low == 2 and not named else low, high)  # noqa: PLR2004
 

@@ -120,11 +120,15 @@ class Selection:
                         graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
                         break
 
-    def warn_of_unmatched(self) -> None:
-        """A misspelt entry would otherwise go unnoticed."""
-        for setting, entries in (("torch_executed_ops", self._ops), ("torch_executed_modules", self._modules)):
-            if unmatched := entries - self._matched:
-                warnings.warn(f"nothing in the model matches {', '.join(sorted(unmatched))} in {setting}", stacklevel=2)
+
+def warn_of_unmatched(selections: list[Selection]) -> None:
+    """A misspelt entry would otherwise go unnoticed."""
+    for setting, entries in (
+        ("torch_executed_ops", selections[0]._ops),
+        ("torch_executed_modules", selections[0]._modules),
+    ):
+        if unmatched := entries.difference(*(selection._matched for selection in selections)):
+            warnings.warn(f"nothing in the model matches {', '.join(sorted(unmatched))} in {setting}", stacklevel=2)
 
 
 def _class_name(module: Any) -> str:

@@ -225,11 +225,10 @@ class Serializer:
             if isinstance(value, torch.Tensor):
                 _check_tensor(value)
                 return {"tensor": self.refs[argument]}
-            if isinstance(value, torch.SymFloat | float) and argument in self.refs and argument.op != "placeholder":
+            if travels_as_tensor(argument):
                 return {"float_of": self.refs[argument]}
             if isinstance(value, torch.SymFloat):
-                expression = expression_of(value)
-                return {"float": repr(float(expression))} if expression.is_number else {"float_of": self.refs[argument]}
+                value = float(expression_of(value))
         match value:
             case None:
                 return None
@@ -259,6 +258,12 @@ class Serializer:
         if any(SOURCE in node.meta for node in graphs.placeholders(graph)):
             raise _RefusalError("a subgraph holds a constant tensor")
         return Serializer(graph, self._sizes, self._exclusion, self.known)._graph
+
+
+def travels_as_tensor(node: Node) -> bool:
+    """A float does, unless it is the same in every call."""
+    value = value_of(node)
+    return isinstance(value, torch.Tensor) or (isinstance(value, torch.SymFloat) and not expression_of(value).is_number)
 
 
 def fits_an_engine(value: Any) -> bool:

@@ -46,6 +46,14 @@ def expression_of(value: Any) -> Any:
     return value.node.expr if hasattr(value, "node") else sympy.sympify(value)
 
 
+def limits_of(bounds: Any) -> tuple[int, int]:
+    """One of PyTorch's ranges. It gives sizes that depend on data the bound 2^63 - 2, which promises nothing."""
+    return (
+        int(bounds.lower) if bounds.lower > INT64_MIN + 2 else INT64_MIN,
+        int(bounds.upper) if bounds.upper < INT64_MAX - 2 else INT64_MAX,
+    )
+
+
 def keys_in(size: Any) -> list[str]:
     """The symbols of an encoded size, or of a list of them."""
     if isinstance(size, str):
@@ -81,12 +89,7 @@ class Sizes:
         """The least and the greatest value."""
         if expression in self.ranges:
             return self.ranges[expression]
-        bounds = bound_sympy(expression, self.shape_env.var_to_range)
-        # PyTorch gives sizes that depend on data the bound 2^63 - 2, which promises nothing.
-        return (
-            int(bounds.lower) if bounds.lower > INT64_MIN + 2 else INT64_MIN,
-            int(bounds.upper) if bounds.upper < INT64_MAX - 2 else INT64_MAX,
-        )
+        return limits_of(bound_sympy(expression, self.shape_env.var_to_range))
 
     def is_opaque(self, key: str) -> bool:
         """Whether the symbol stands for an expression that has no integer form."""

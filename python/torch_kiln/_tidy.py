@@ -27,12 +27,16 @@ _DROPOUTS = {
 
 def tidy(graph: Graph, mode: FakeTensorMode) -> None:
     """Also opens the regions that switch gradients or autocast."""
-    for node in list(graph.nodes):
+    items: dict[Any, Node] = {}
+    for node in graph.nodes:
         name = graphs.operator_name(node.target) if node.op == "call_function" else ""
         if name in _NOTES:
             graph.erase_node(node)
         elif node.target is aten.detach_.default or (node.target in _DROPOUTS and not graphs.is_random(node)):
             node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+        elif graphs.is_item(node) and items.setdefault(node.args, node) is not node:
+            node.replace_all_uses_with(items[node.args])
             graph.erase_node(node)
         elif name == "higher_order.wrap_with_set_grad_enabled":
             _open(node, _subgraph(node.args[1]), node.args[2:], mode)

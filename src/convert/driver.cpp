@@ -82,7 +82,8 @@ void Driver::apply(const Converter& converter, int node) {
       .value_of = [&](aten::TensorRef tensor) { return value_of(tensor); },
       .inner_network = [&](const aten::Graph& graph, const auto& types) { return inner_network(graph, types); },
       .inline_graph = [&](const aten::Graph& graph, const auto& inputs) { return inline_graph(net_, graph, inputs); },
-      .meta_of = [&](aten::TensorRef tensor) { return meta_of(graph_, tensor); }};
+      .meta_of = [&](aten::TensorRef tensor) { return meta_of(graph_, tensor); },
+      .on_gpu = options_.device.kind == Device::Kind::Cuda || !options_.simulator.empty()};
   net_.set_origin(source.origin);
   try {
     std::vector<Value> results = converter.convert(conversion);

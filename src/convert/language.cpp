@@ -1,4 +1,4 @@
-// Converters for what a program holds beside tensor operators: control flow, assertions on sizes, Python's floats.
+// Converters for what is no tensor operator: control flow, assertions on sizes, Python's floats and users' kernels.
 #include "convert/registry.h"
 #include "support/containers.h"
 
@@ -53,6 +53,26 @@ Values convert_while_loop(const Conversion& c) {
   return c.net.call(op::Loop{subgraph(c, 0, operands), subgraph(c, 1, operands)}, operands);
 }
 
+// cuda_kernel(inputs, like, name, source, sizes, blocks, threads)
+Values convert_cuda_kernel(const Conversion& c) {
+  if (!c.on_gpu) fail(Fault::Unsupported, "a CUDA kernel needs a GPU");
+  const Argument::List& arguments = c.node.arguments;
+  const auto size = [](const Argument& argument) { return std::get<Sym>(argument.value); };
+  const auto type = [](const aten::ResultMeta& result) { return std::get<aten::TensorMeta>(result).type; };
+  constexpr int kMostThreads = 1024;
+  const int64_t threads = size(arguments.at(6)).hint();
+  if (threads < 1 || threads > kMostThreads) {
+    fail(Fault::Input, "a block has from 1 to {} threads, and the kernel asks for {}", kMostThreads, threads);
+  }
+  return c.net.call(op::CustomKernel{.name = std::get<std::string>(arguments[2].value),
+                                     .source = std::get<std::string>(arguments[3].value),
+                                     .sizes = mapped(std::get<Argument::List>(arguments[4].value), size),
+                                     .blocks = size(arguments[5]),
+                                     .threads = static_cast<int>(threads),
+                                     .results = mapped(c.node.results, type)},
+                    tensors_in(c, arguments[0]));
+}
+
 Values convert_assertion(const Conversion& c) {
   const Sym condition = sizes_of(std::get<aten::Bool>(c.node.arguments.at(0).value))[0];
   c.net.require(condition, std::get<std::string>(c.node.arguments.at(1).value));
@@ -101,6 +121,7 @@ void add_language_converters(Registry& registry) {
   registry.add("higher_order.cond", {.convert = convert_cond});
   registry.add("higher_order.while_loop", {.convert = convert_while_loop});
   registry.add("aten._assert_scalar", {.convert = convert_assertion});
+  registry.add("kiln.cuda_kernel", {.convert = convert_cuda_kernel});
   add_arithmetic(registry);
 }
 

@@ -20,6 +20,7 @@ struct Conversion {
   std::function<std::vector<Value>(const aten::Graph&, const std::vector<Value>&)> inline_graph;
   // What export recorded about a tensor among the node's arguments.
   std::function<aten::TensorMeta(aten::TensorRef)> meta_of;
+  bool on_gpu = false;
 };
 
 enum class Priority : uint8_t { Standard, High };

@@ -1,0 +1,155 @@
+"""Exports a module at chosen sizes from the ranges of its inputs."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental import _config as fx_config
+from torch.utils import _pytree as pytree
+
+from torch_kiln import _graphs as graphs
+from torch_kiln._errors import InputError
+from torch_kiln._input import Input
+from torch_kiln._program import Program, from_exported
+from torch_kiln._recurrent import without_unrolling
+from torch_kiln._sizes import expression_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimension:
+    """A dimension of an input that has a range."""
+
+    leaf: int
+    axis: int
+    low: int
+    usual: int
+    high: int
+
+
+class _Function(torch.nn.Module):
+    """Export takes only modules, and reads the names of the arguments from `forward`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.owner = getattr(function, "__self__", None)  # A module's method uses the module's parameters.
+        self.forward = (
+            function
+            if inspect.isroutine(function) and hasattr(function, "__code__")
+            else (lambda *args, **kwargs: function(*args, **kwargs))
+        )
+
+
+def without_assumptions() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch assumes that a symbolic size is 2 or more, and so drops a branch on `n == 1`. Here it leaves a guard."""
+    return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
+
+def gather_inputs(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> tuple[Any, Any]:
+    """The positional and the keyword arguments."""
+    if inputs is not None and arg_inputs is not None:
+        raise InputError("inputs and arg_inputs are two names of one setting: pass only one")
+    args = arg_inputs if inputs is None else inputs
+    args = () if args is None else tuple(args) if isinstance(args, list | tuple) else (args,)
+    return args, dict(kwarg_inputs or {})
+
+
+def dimensions_of(leaves: Sequence[Any]) -> list[Dimension]:
+    """The dimensions whose size may vary."""
+    return [
+        Dimension(position, axis, low, usual, high)
+        for position, leaf in enumerate(leaves)
+        if isinstance(leaf, Input)
+        for axis, (low, usual, high) in enumerate(zip(leaf.min_shape, leaf.opt_shape, leaf.max_shape, strict=True))
+        if low != high
+    ]
+
+
+def size_at(program: Program, dimension: Dimension) -> Any:
+    """The symbolic size of a dimension."""
+    return graphs.value_of(program.inputs()[program.leaves[dimension.leaf]]).shape[dimension.axis]
+
+
+def tune_for(program: Program, dimensions: Sequence[Dimension]) -> None:
+    """Kernels are chosen for the usual sizes, whatever sizes the program was traced at."""
+    for dimension in dimensions:
+        program.sizes.hints.setdefault(expression_of(size_at(program, dimension)), dimension.usual)
+
+
+class Tracer:
+    """A module, with an example or an `Input` for each of its tensors."""
+
+    def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any], device: Any) -> None:
+        model = getattr(model, "_orig_mod", model)
+        if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction) or not callable(model):
+            raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not a {type(model)}")
+        self.module = model if isinstance(model, torch.nn.Module) else _Function(inspect.unwrap(model, stop=_is_eager))
+        self._leaves, self._structure = pytree.tree_flatten(inputs)
+        self.dimensions = dimensions_of(self._leaves)
+        examples = [leaf.device for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        held = [tensor.device for tensor in itertools.chain(self.module.parameters(), self.module.buffers())]
+        self._device = max(held or examples or [torch.device("cpu")], key=lambda each: each.type != "cpu")
+        # A model may want some of its inputs on the CPU.
+        self._moves_examples = self._device not in examples or device is not None
+
+    def usual_sizes(self) -> list[int]:
+        """PyTorch cannot tell a dimension of size 1 from one that broadcasts, so these are 2 or more."""
+        return [min(max(each.usual, 2), each.high) for each in self.dimensions]
+
+    def export(self, sizes: Sequence[int]) -> ExportedProgram:
+        """Traces at these sizes of the dimensions. Those of 0 or 1 are fixed, and the others stay symbolic."""
+        leaves = [self._example(position, sizes) for position in range(len(self._leaves))]
+        ranges: dict[int, dict[int, Any]] = {}
+        for each, size in zip(self.dimensions, sizes, strict=True):
+            if size > 1:
+                ranges.setdefault(each.leaf, {})[each.axis] = Dim.AUTO(min=each.low, max=each.high)
+        shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+        for leaf, axes in ranges.items():
+            shapes[leaves[leaf]] = axes
+        args, kwargs = self._structure.unflatten(leaves)
+        with torch.no_grad(), without_assumptions(), without_unrolling():
+            exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
+            _guard_squeezes(exported)
+        return exported
+
+    def program(self, sizes: Sequence[int]) -> Program:
+        """The export, whose keyword arguments may also be passed by position where `forward` allows it."""
+        program = from_exported(self.export(sizes))
+        tune_for(program, self.dimensions)
+        declared = inspect.signature(self.module.forward).parameters.values()
+        positional = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        for parameter in program.parameters:
+            if parameter.position is None and parameter.name in positional:
+                parameter.position = positional.index(parameter.name)
+        return program
+
+    def _example(self, position: int, sizes: Sequence[int]) -> Any:
+        leaf = self._leaves[position]
+        if isinstance(leaf, Input):
+            chosen = {d.axis: size for d, size in zip(self.dimensions, sizes, strict=True) if d.leaf == position}
+            shape = [chosen.get(axis, size) for axis, size in enumerate(leaf.opt_shape)]
+            return torch.empty(shape, dtype=leaf.dtype, device=self._device, memory_format=leaf.format)
+        if isinstance(leaf, torch.Tensor):
+            # Export would take one tensor that is given twice for one input.
+            return leaf.detach().to(self._device if self._moves_examples else leaf.device, copy=True)
+        return leaf
+
+
+def _is_eager(function: Callable[..., Any]) -> bool:
+    return not hasattr(function, "_torchdynamo_orig_callable")
+
+
+def _guard_squeezes(exported: ExportedProgram) -> None:
+    """Export takes a symbolic size not to be 1 where that decides a rank, and leaves no guard of its own."""
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if graphs.operator_name(node.target).split(".")[:2] in (["aten", "squeeze"], ["aten", "squeeze_"]):
+                shape = graphs.value_of(node.args[0]).shape
+                axes = graphs.arguments_of(node).get("dim", range(len(shape)))
+                for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
+                    if isinstance(shape[axis], torch.SymInt) and shape[axis].node.has_hint():
+                        bool(shape[axis] != 1)

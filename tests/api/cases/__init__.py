@@ -1,0 +1,1 @@
+"""Small models, each with the inputs that one engine of it must handle."""

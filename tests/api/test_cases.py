@@ -1,0 +1,30 @@
+import importlib
+
+import pytest
+import torch
+from cases.case import CASES
+from torch.utils import _pytree as pytree
+
+from harness import assert_same
+
+for family in ("limits", "reported"):
+    importlib.import_module(f"cases.{family}")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(target, name):
+    case = CASES[name]()
+    runs, kwargs = target.place((case.runs, case.kwargs or {}))
+    compiled = target.compile(
+        case.module, case.runs[0], case.kwargs, case.dynamic_shapes, require_full_compilation=not case.may_fall_back
+    )
+    results = []
+    for mine, theirs in zip(runs, case.runs, strict=True):
+        with torch.no_grad():
+            results.append((compiled(*mine, **kwargs), case.module(*theirs, **(case.kwargs or {}))))
+        assert_same(*results[-1])
+        assert_same(mine, theirs)
+        if name == "constant_output_is_fresh":
+            pytree.tree_map(lambda output: output.fill_(7), results[-1])
+    for earlier in results:
+        assert_same(*earlier)
