@@ -48,8 +48,9 @@ def main() -> None:
     parser.add_argument("query", nargs="?", default="How do I bake bread?")
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = options.device
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = Embedder(options.model).eval().to(device)
 
@@ -60,7 +61,7 @@ def main() -> None:
     # One engine serves any number of sentences of any length.
     sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     program = torch.export.export(model, tokenize(SENTENCES), dynamic_shapes=(sizes, sizes))
-    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True)
+    compiled = torch_kiln.dynamo.compile(program, device=device, require_full_compilation=True)
 
     inputs = tokenize([options.query, *options.sentences])
     vectors, expected = compiled(*inputs), model(*inputs)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.utils import _pytree as pytree
 
 import torch_kiln
 
+# One arena would hide overruns from a sanitizer.
+SEPARATE_BUFFERS = "KILN_TEST_SEPARATE_BUFFERS" in os.environ
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 2e-4, torch.float64: 1e-9}
 
 
@@ -42,7 +45,12 @@ class Target:
 
     @property
     def settings(self):
-        return {"device": self.device, "simulator": self.simulator, "disable_tf32": True}
+        return {
+            "device": self.device,
+            "simulator": self.simulator,
+            "disable_tf32": True,
+            "separate_buffers": SEPARATE_BUFFERS,
+        }
 
     def place(self, value):
         """Copies tensors to the device, and keeps their strides, their offsets and which of them share memory."""

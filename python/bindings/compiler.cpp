@@ -79,6 +79,12 @@ void bind_network(nb::module_& module) {
                            [](const SizeSource& size) { return std::pair(to_pair(size.value), size.dimension); });
            })
       .def("weights", [](const Converted& block) { return mapped(block->network.weights, std::mem_fn(&Port::name)); })
+      .def("gpu_binaries",
+           [](const Converted& block, int architecture) {
+             return mapped(compile_kernels_for_gpu(block->network, architecture), [](const plan::Kernel& kernel) {
+               return nb::bytes(kernel.binary.data(), kernel.binary.size());
+             });
+           })
       .def("build", [](const Converted& block, const std::vector<nb::object>& weights, const Options& options) {
         return build(block->network, weights, options);
       });
