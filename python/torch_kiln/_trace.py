@@ -16,7 +16,7 @@ from torch_kiln import _graphs as graphs
 from torch_kiln._errors import InputError
 from torch_kiln._input import Input
 from torch_kiln._program import Program, from_exported
-from torch_kiln._recurrent import without_unrolling
+from torch_kiln._shape_rules import exact_shape_rules
 from torch_kiln._sizes import expression_of
 
 
@@ -111,7 +111,7 @@ class Tracer:
         for leaf, axes in ranges.items():
             shapes[leaves[leaf]] = axes
         args, kwargs = self._structure.unflatten(leaves)
-        with torch.no_grad(), without_assumptions(), without_unrolling():
+        with torch.no_grad(), without_assumptions(), exact_shape_rules():
             exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
             _guard_squeezes(exported)
         return exported
