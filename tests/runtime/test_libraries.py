@@ -27,10 +27,10 @@ class Block(nn.Module):
         return (y.relu() if self.relu else y).cumsum(0) / x.shape[0]
 
 
-def check(library, model, shape, batches, dtype):
+def check(library, model, shape, batches, dtype, **settings):
     model = model.to(dtype)
     runs = [torch.randint(-1, 2, (batch, *shape)).to(dtype) for batch in batches]
-    compiled = GPU.compile(model, runs[:1], dynamic_shapes=[{0: Dim.DYNAMIC}])
+    compiled = GPU.compile(model, runs[:1], dynamic_shapes=[{0: Dim.DYNAMIC}], **settings)
     exact = copy.deepcopy(model).double().cuda()
     for x in GPU.place(runs):
         with torch.no_grad():
@@ -51,6 +51,12 @@ def test_matrix_products(dtype, bias, residual, relu):
 def test_convolutions(dtype, bias, residual, relu):
     layer = nn.Conv2d(256, 256, 3, padding=1, bias=bias)
     check("cuDNN", Block(layer, residual, relu), [256, 14, 14], [64, 61, 1, 64], dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_what_a_convolutions_output_held_does_not_matter(dtype):
+    """With no residual, cuDNN is given the output in its place, which here holds NaN."""
+    check("cuDNN", Block(nn.Conv2d(256, 256, 3)), [256, 16, 16], [64, 2], dtype, separate_buffers=True)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +112,12 @@ def test_a_live_weight_that_moves_is_followed():
         model.layer.weight.data = torch.randn(64, 64, device="cuda") / 8
 
 
-def test_tf32_is_used_only_when_asked(monkeypatch):
+def test_tf32_is_used_only_when_asked():
     a, b = torch.full((256, 256), 1 + 2**-16, device="cuda"), torch.eye(256, device="cuda")
     program = GPU.export(lambda a, b: a @ b, (a, b))
     assert torch.equal(torch_kiln.dynamo.compile(program)(a, b), a)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert torch.equal(torch_kiln.dynamo.compile(program)(a, b), torch.ones_like(a))
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        assert torch.equal(torch_kiln.dynamo.compile(program)(a, b), torch.ones_like(a))
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

@@ -102,6 +102,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
     require_relaxed_during_captures();
   });
 }
+CUresult cuStreamQuery(CUstream stream) { return cuStreamSynchronize(stream); }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent /*event*/, unsigned /*flags*/) {
   return serve([&] {
     require_no_capture(stream);

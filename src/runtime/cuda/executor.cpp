@@ -45,11 +45,6 @@ class GpuExecutor final : public Executor {
     GpuExecutor::clear_status();
   }
 
-  ~GpuExecutor() override {
-    const Gpu::Scope scope(gpu_);
-    gpu_.cuEventSynchronize(finished_.get());
-  }
-
   void run(const Call& call) override {
     const Gpu::Scope scope(gpu_);
     auto* stream = static_cast<CUstream>(call.stream);
@@ -73,14 +68,14 @@ class GpuExecutor final : public Executor {
   void check_errors() override {
     const Gpu::Scope scope(gpu_);
     // A caller's graph may be running on any stream.
-    gpu_.check(for_captures_ ? gpu_.cuCtxSynchronize() : gpu_.cuEventSynchronize(finished_.get()), "run the engine");
+    gpu_.check(for_captures_ ? gpu_.cuCtxSynchronize() : gpu_.cuEventSynchronize(finished()), "run the engine");
     stream_ = own_stream_.get();
     raise_failed_check(loaded_.program.main());
     for (const Captured& captured : captured_) captured.executor->check_errors();
   }
 
   bool would_stall(void* stream) const override {
-    if (stream == last_stream_) return false;
+    if (stream == last_stream_ || last_stream_ == nullptr) return false;
     const Gpu::Scope scope(gpu_);
     return gpu_.cuEventQuery(finished_.get()) == CUDA_ERROR_NOT_READY;
   }
@@ -151,14 +146,25 @@ class GpuExecutor final : public Executor {
     try {
       execute(call);
     } catch (...) {
+      leave_stream();
       // Queued work must not publish into the next call.
-      gpu_.cuEventRecord(finished_.get(), stream_);
       if (awaits_status_) clear_status();
       throw;
     }
-    // Recorded now, since the stream may be gone by the time that the next call needs it.
-    gpu_.check(gpu_.cuEventRecord(finished_.get(), stream_), "run the engine");
+    leave_stream();
     if (awaits_status_) await_status();
+  }
+
+  // A stream may be gone by the time that the end of its work matters. The default one never is, so it pays no event.
+  void leave_stream() {
+    if (last_stream_ != nullptr) gpu_.check(gpu_.cuEventRecord(finished_.get(), last_stream_), "run the engine");
+  }
+
+  // An event after the last call.
+  CUevent finished() {
+    if (last_stream_id_ && last_stream_ == nullptr)
+      gpu_.check(gpu_.cuEventRecord(finished_.get(), nullptr), "run the engine");
+    return finished_.get();
   }
 
   void move_to(CUstream stream) {
@@ -166,7 +172,7 @@ class GpuExecutor final : public Executor {
     unsigned long long id = 0;
     gpu_.check(gpu_.cuStreamGetId(stream, &id), "inspect the stream");
     if (last_stream_id_ && last_stream_id_ != id) {
-      gpu_.check(gpu_.cuStreamWaitEvent(stream, finished_.get(), 0), "order two streams");
+      gpu_.check(gpu_.cuStreamWaitEvent(stream, finished(), 0), "order two streams");
     }
     last_stream_id_ = id;
     last_stream_ = stream_ = stream;
@@ -176,10 +182,9 @@ class GpuExecutor final : public Executor {
   void await_status() {
     for (int polls = 1; load(host_status_->published) == 0; polls = (polls + 1) % kPollsPerQuery) {
       // A stream that failed publishes nothing, and neither does work that these sizes skip.
-      if (polls == 0 && gpu_.cuEventQuery(finished_.get()) != CUDA_ERROR_NOT_READY) break;
+      if (polls == 0 && gpu_.cuStreamQuery(stream_) != CUDA_ERROR_NOT_READY) break;
     }
     if (load(host_status_->published) == 0 || load(host_status_->failed_check) != 0) {
-      gpu_.check(gpu_.cuEventSynchronize(finished_.get()), "run the engine");
       raise_failed_check(loaded_.program.main());
     }
   }
@@ -268,10 +273,10 @@ class GpuExecutor final : public Executor {
   const Gpu& gpu_;
   bool for_captures_;
   std::vector<Memory> pinned_;
-  Memory status_;
+  Memory status_;  // Freeing it waits for the GPU, so the kernels are done before their modules can go.
   std::shared_ptr<plan::Status> host_status_;
   Owned<CUstream> own_stream_;  // For capturing, and for work outside a call.
-  Owned<CUevent> finished_;     // Recorded after each call.
+  Owned<CUevent> finished_;
   Launcher launcher_;
   std::vector<GraphCache> graphs_;  // One for each sequence.
   std::vector<Captured> captured_;

@@ -42,6 +42,7 @@ struct Driver {
   KILN_IMPORT(cuStreamCreate);
   KILN_IMPORT(cuStreamDestroy);
   KILN_IMPORT(cuStreamGetId);
+  KILN_IMPORT(cuStreamQuery);
   KILN_IMPORT(cuStreamSynchronize);
   KILN_IMPORT(cuStreamWaitEvent);
   KILN_IMPORT(cuEventCreate);
