@@ -19,7 +19,7 @@ from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import INSIDE, SOURCE, SUBGRAPH, value_of
 from torch_kiln._mutation import functionalize, updates_statistics
 from torch_kiln._program import Program
-from torch_kiln._shape_rules import exact_shape_rules, with_true_state_shapes
+from torch_kiln._shape_rules import exact_shape_rules, with_true_results
 from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
@@ -67,7 +67,7 @@ class Lowering:
         """Lowers the program. Returns the graph that makes the leaves of the result from the program's outputs."""
         program = self.program
         tidy(program.graph, program.mode)
-        program.graph = with_true_state_shapes(program.graph, program.mode)
+        program.graph = with_true_results(program.graph, program.mode)
         _warn_of_training(program.graph)
         views = split_off_views(program)
         program.graph, written = functionalize(program.graph, program.mode)

@@ -2,6 +2,7 @@
 
 PyTorch unrolls recurrent layers, which fixes the length of the sequence and gives an LSTM's last states one dimension
 too many. Its pooling guards on the remainder of each size by the stride, and `max_pool1d` fixes the size altogether.
+Its `unique` gives indices and counts the type of the input.
 """
 
 import contextlib
@@ -12,14 +13,16 @@ from unittest import mock
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from torch_kiln import _graphs as graphs
 
 aten = torch.ops.aten
 _LAYERS = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_UNIQUES = (aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default)
 
 
 def _recurrent_shapes(unroll: Callable[..., Any], x: torch.Tensor, hx: Any, *rest: Any) -> Any:
@@ -46,6 +49,11 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
     return aten.max_pool1d_with_indices.default(*args, **kwargs)[0]
 
 
+def _unique(rule: Callable[..., Any], mode: Any, op: Any, x: Any, dim: int | None, *rest: Any, **named: Any) -> Any:
+    values, *others = rule(mode, op, x, dim if dim is None else dim % max(x.dim(), 1), *rest, **named)
+    return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in others)
+
+
 @contextlib.contextmanager
 def _with_kernels(op: OpOverload, kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     with mock.patch.dict(op.py_kernels, kernels), contextlib.ExitStack() as afterwards:
@@ -64,12 +72,21 @@ def exact_shape_rules() -> Iterator[None]:
         composite = torch.DispatchKey.CompositeImplicitAutograd
         patches.enter_context(_with_kernels(aten.max_pool1d.default, {composite: _max_pool1d}))
         patches.enter_context(mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _window_count))
+        patches.enter_context(mock.patch.object(fake_impls, "_unique", functools.partial(_unique, fake_impls._unique)))
         yield
 
 
-def with_true_state_shapes(graph: Graph, mode: FakeTensorMode) -> Graph:
-    """Traces the graph again, under the exact rules, if export recorded an LSTM's states with the wrong rank."""
-    results = [graphs.value_of(node) for node in graph.nodes if node.target is aten.lstm.input]
-    if all(state.dim() == outputs.dim() for outputs, state, _ in results):
-        return graph
-    return graphs.retrace(graphs.replaying(graph), graph, mode)
+def _is_recorded_wrongly(node: Node) -> bool:
+    results = graphs.value_of(node)
+    if node.target in _UNIQUES:
+        is_reshaped = graphs.arguments_of(node).get("dim") is None
+        keeps_rank = is_reshaped or results[0].dim() == graphs.value_of(node.all_input_nodes[0]).dim()
+        return not keeps_rank or results[1].dtype != torch.int64
+    return node.target is aten.lstm.input and results[1].dim() != results[0].dim()
+
+
+def with_true_results(graph: Graph, mode: FakeTensorMode) -> Graph:
+    """Traces the graph again if export recorded a wrong rank or type in it. Call it under the exact rules."""
+    return (
+        graphs.retrace(graphs.replaying(graph), graph, mode) if any(map(_is_recorded_wrongly, graph.nodes)) else graph
+    )
