@@ -86,7 +86,7 @@ class Target:
     def check(self, model, *runs, kwargs=None, dynamic_shapes=None, tolerance=None, **settings):
         """Compiles once, at the first run's arguments, and compares all runs. Each run is a tuple of CPU tensors.
 
-        A result that is a view of an argument or of another result is taken by PyTorch, so clone it to test a converter.
+        PyTorch takes a result that is a view of an argument or another result, so a converter's test clones it.
         """
         compiled = self.compile(model, runs[0], kwargs, dynamic_shapes, **settings)
         self.compare(compiled, model, runs, kwargs, tolerance)

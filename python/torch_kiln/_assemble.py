@@ -137,7 +137,7 @@ class Assembly:
         tensors = [node for node in self._inputs.values() if node.meta[SOURCE].role == "argument"]
         tensors = [node for node in tensors if isinstance(value_of(node), torch.Tensor)]
         symbols = [expression_of(size) for node in tensors for size in value_of(node).shape]
-        names = {symbol: sympy.Symbol(name) for symbol, name in self._lowering.program.sizes.names.items()}
+        describe = self._lowering.program.sizes.describe
 
         @functools.lru_cache(maxsize=1024)
         def check(*sizes: int) -> tuple[()]:
@@ -146,8 +146,8 @@ class Assembly:
             }
             for guard in guards:
                 if guard.xreplace(values) != sympy.true:
-                    actual = ", ".join(f"{names.get(each, each)} is {values.get(each)}" for each in guard.free_symbols)
-                    raise InputError(f"the model was traced under the guard {guard}, and {actual}")
+                    actual = ", ".join(f"{describe(each)} is {values.get(each)}" for each in guard.free_symbols)
+                    raise InputError(f"the model was traced under the guard {describe(guard)}, and {actual}")
             return ()
 
         refs = [self._division.refs[node] for node in tensors]

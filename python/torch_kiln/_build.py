@@ -40,16 +40,21 @@ class Build:
 
     def networks(self) -> list[str]:
         """The network of each engine as the converters made it. It builds nothing."""
+        _mark_state([self.program])
         with self.lowering.active():
             return [str(stage.body) for stage in self.divide().stages()[0] if not isinstance(stage.body, Graph)]
 
 
+def _mark_state(programs: list[Program]) -> None:
+    """What one variant of a model writes to, none may take a snapshot of."""
+    written = {source.name for program in programs for source in program.updated if source.role != "argument"}
+    for source in (source for program in programs for source in program.inputs()):
+        source.role = "state" if source.role == "weight" and source.name in written else source.role
+
+
 def assemble(builds: list[Build]) -> list[Assembly]:
     """Builds the engines of the variants of one model. A dry run reports on them instead."""
-    # What one variant writes to, none may take a snapshot of.
-    written = {source.name for build in builds for source in build.program.updated if source.role != "argument"}
-    for source in (source for build in builds for source in build.program.inputs()):
-        source.role = "state" if source.role == "weight" and source.name in written else source.role
+    _mark_state([build.program for build in builds])
     divisions = [build.divide() for build in builds]
     warn_of_unmatched([build.lowering.selection for build in builds])
     if dryrun := builds[0].lowering.settings.dryrun:

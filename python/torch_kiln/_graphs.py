@@ -123,7 +123,7 @@ def from_module(module: GraphModule, mode: FakeTensorMode) -> Graph:
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in sorted(module.graph.nodes, key=lambda node: node.op != "placeholder"):
-        attribute = operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else None
+        attribute: Any = operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else None
         if isinstance(attribute, torch.Tensor):
             copies[node] = add_weight(graph, node.name, attribute, mode)
             copies[node].meta[SOURCE] = node.meta.get(SOURCE, copies[node].meta[SOURCE])

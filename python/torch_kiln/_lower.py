@@ -19,10 +19,10 @@ from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import INSIDE, SOURCE, SUBGRAPH, value_of
 from torch_kiln._mutation import functionalize, updates_statistics
 from torch_kiln._program import Program
-from torch_kiln._shape_rules import exact_shape_rules, with_true_results
 from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
+from torch_kiln._shape_rules import exact_shape_rules, with_true_results
 from torch_kiln._sizes import expression_of
 from torch_kiln._tidy import tidy
 

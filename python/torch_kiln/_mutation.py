@@ -28,7 +28,11 @@ _UNDECLARED_VIEWS = {
     aten.type_as,
 }
 # These update running statistics although their schemas do not say so.
-_STATISTICS = {aten.batch_norm: "training", aten.native_batch_norm: "training", aten.instance_norm: "use_input_stats"}
+_STATISTICS: dict[Any, str] = {
+    aten.batch_norm: "training",
+    aten.native_batch_norm: "training",
+    aten.instance_norm: "use_input_stats",
+}
 
 
 def _storage(value: Any) -> int | None:
@@ -44,7 +48,7 @@ def base_of(node: Node) -> Node | None:
     declared = any(result.alias_info for result in call.target._schema.returns)
     if not declared and call.target.overloadpacket not in _UNDECLARED_VIEWS:
         return None
-    tensors = {_storage(value_of(each)): each for each in reversed(call.all_input_nodes)}
+    tensors: dict[int | None, Node] = {_storage(value_of(each)): each for each in reversed(call.all_input_nodes)}
     if _storage(value_of(node)) in tensors:
         return tensors[_storage(value_of(node))]
     # Whether `reshape` copies depends on strides, and the fake tensors of a loaded program share nothing.

@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from torch_kiln._settings import CompilationSettings
 
-_library = torch.library.Library("kiln", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+_library = torch.library.Library("kiln", "FRAGMENT")
+_library.define(
     "cuda_kernel(Tensor[] inputs, Tensor[] like, str name, str source, SymInt[] sizes, SymInt blocks, int threads)"
     " -> Tensor[]"
 )

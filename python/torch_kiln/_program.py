@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import SOURCE, Source, from_module, insert_call, outputs, placeholders, set_outputs, value_of
 from torch_kiln._guards import read_guards
-from torch_kiln._sizes import Sizes, limits_of
+from torch_kiln._sizes import Size, Sizes, limits_of
 
 
 @dataclasses.dataclass
@@ -41,6 +42,7 @@ class Program:
     updated: list[Source] = dataclasses.field(default_factory=list)
     # Conditions on the sizes of the inputs, beside the shape environment's. None where the caller checks them all.
     guards: list[Any] | None = None
+    domain: Size | None = None  # Replaces the guards, where the program is known to hold beyond them.
 
     def inputs(self) -> dict[Source, Node]:
         """The placeholder of each source."""
@@ -52,7 +54,7 @@ class Program:
             return []
         shape_env = self.sizes.shape_env
         found = [*self.guards, *(guard.expr for guard in shape_env.guards)]
-        return list(dict.fromkeys(shape_env.replace(guard) for guard in found))
+        return [guard for guard in dict.fromkeys(map(shape_env.replace, found)) if guard != sympy.true]
 
     def device(self) -> torch.device:
         """Where the model is. One on a GPU may still keep a few tensors on the CPU."""

@@ -35,10 +35,8 @@ def report(division: Division) -> str:
     total = sum(len(segment.nodes) for segment in segments)
     engines = [len(segment.nodes) for segment in segments if segment.in_engine]
     share = sum(engines) / total if total else 1
-    lines = [
-        f"{sum(engines)} of {total} operators ({share:.0%}) run in {len(engines)} engines on {division.placement.device}."
-    ]
-    lines.append("Inputs:")
+    device = division.placement.device
+    lines = [f"{sum(engines)} of {total} operators ({share:.0%}) run in {len(engines)} engines on {device}.", "Inputs:"]
     inputs = division.program.inputs()
     for node in (inputs[source] for source in division.program.leaves):
         value = graphs.value_of(node)

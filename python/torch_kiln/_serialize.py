@@ -57,7 +57,9 @@ def source_line(node: Node) -> str:
 class Serializer:
     """One graph in the engine's form. Picking a result, and arithmetic on sizes, leave no nodes in it."""
 
-    def __init__(self, graph: Graph, sizes: Sizes, exclusion: Callable[[Node], str], known: set[str] | None = None):
+    def __init__(
+        self, graph: Graph, sizes: Sizes, exclusion: Callable[[Node], str], known: set[str] | None = None
+    ) -> None:
         self.nodes: list[Node] = []
         self.refs: dict[Node, Ref] = {}
         self.known = set(known or ())  # The symbols that have a value so far.
@@ -110,8 +112,9 @@ class Serializer:
         value = value_of(node)
         if isinstance(value, list | tuple):
             return list(value)
-        if items := {user.args[1]: value_of(user) for user in node.users if graphs.is_item(user)}:
-            return [items.get(i) for i in range(max(items) + 1)]  # type: ignore[type-var, operator]
+        items: dict[Any, Any] = {user.args[1]: value_of(user) for user in node.users if graphs.is_item(user)}
+        if items:
+            return [items.get(i) for i in range(max(items) + 1)]
         return [] if value is None and node.op != "placeholder" else [value]
 
     def _node(self, node: Node, reads: list[int]) -> dict[str, Any]:
@@ -277,7 +280,7 @@ def _check_tensor(value: torch.Tensor) -> None:
         raise _RefusalError(f"engines have no {_short(kind)} tensors")
 
 
-def _as_declared(parameter: torch._C.Argument, value: Any) -> Any:
+def _as_declared(parameter: Any, value: Any) -> Any:
     """Applies the conversions that PyTorch's own argument parser makes."""
     declared = str(parameter.real_type).removeprefix("Optional[").rstrip("]")
     if parameter.N and value is not None and not isinstance(value, list | tuple):

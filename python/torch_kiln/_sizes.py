@@ -54,6 +54,12 @@ def limits_of(bounds: Any) -> tuple[int, int]:
     )
 
 
+def fold(operation: str, sizes: list[Size]) -> Size:
+    """Combines sizes in pairs, so that a long sum does not nest deeply."""
+    half = len(sizes) // 2
+    return (operation, fold(operation, sizes[:half]), fold(operation, sizes[half:])) if half else sizes[0]
+
+
 def keys_in(size: Any) -> list[str]:
     """The symbols of an encoded size, or of a list of them."""
     if isinstance(size, str):
@@ -90,6 +96,11 @@ class Sizes:
         if expression in self.ranges:
             return self.ranges[expression]
         return limits_of(bound_sympy(expression, self.shape_env.var_to_range))
+
+    def describe(self, expression: Any) -> str:
+        """The expression in the names of the inputs."""
+        names = {each: sympy.Symbol(self.names.get(each, each.name), integer=True) for each in expression.free_symbols}
+        return str(expression.xreplace(names))
 
     def is_opaque(self, key: str) -> bool:
         """Whether the symbol stands for an expression that has no integer form."""
@@ -130,10 +141,8 @@ class Sizes:
 
     def _translate(self, expression: Any) -> Size:
         kind, operands = type(expression).__name__, expression.args
-        if expression in (sympy.true, sympy.false):
-            return int(bool(expression))
-        if expression.is_Integer:
-            return min(max(int(expression), INT64_MIN), INT64_MAX)
+        if expression.is_Integer or expression in (sympy.true, sympy.false):
+            return min(max(int(expression if expression.is_Integer else bool(expression)), INT64_MIN), INT64_MAX)
         if expression.is_Symbol and expression.is_integer:
             return self._declare(expression)
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt", "floor", "ceiling"):
@@ -145,9 +154,9 @@ class Sizes:
             raise _InexpressibleError
         return self._combine(kind, [self.encode(operand) for operand in operands])
 
-    def _combine(self, kind: str, parts: list[Size]) -> Size:
+    def _combine(self, kind: str, parts: list[Size]) -> Size:  # noqa: PLR0911
         if kind in _FOLDS:
-            return functools.reduce(lambda first, second: (_FOLDS[kind], first, second), parts)
+            return fold(_FOLDS[kind], parts)
         if kind in _MIRRORED:
             return (_MIRRORED[kind], parts[1], parts[0])
         match kind, parts:

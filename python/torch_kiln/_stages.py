@@ -45,7 +45,7 @@ class Division:
             for guard, size in guards.items()
             if size not in checked and serialized.known.issuperset(map(str, guard.free_symbols))
         ]
-        self._core = _core.Program(serialized.json(checked))
+        self._core = _core.Program(serialized.json(checked if program.domain is None else [program.domain]))
         self.partition = self._core.partition(self._with_bases(self._core.refusals(self._options)), self._options)
 
     def _with_bases(self, refusals: list[str]) -> list[str]:

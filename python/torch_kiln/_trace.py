@@ -37,11 +37,12 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.owner = getattr(function, "__self__", None)  # A module's method uses the module's parameters.
-        self.forward = (
-            function
-            if inspect.isroutine(function) and hasattr(function, "__code__")
-            else (lambda *args, **kwargs: function(*args, **kwargs))
-        )
+        self._function = function
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            self.forward = function  # type: ignore[method-assign]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
 
 def without_assumptions() -> contextlib.AbstractContextManager[Any]:
@@ -107,7 +108,7 @@ class Tracer:
         for each, size in zip(self.dimensions, sizes, strict=True):
             if size > 1:
                 ranges.setdefault(each.leaf, {})[each.axis] = Dim.AUTO(min=each.low, max=each.high)
-        shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+        shapes = ShapesCollection()
         for leaf, axes in ranges.items():
             shapes[leaves[leaf]] = axes
         args, kwargs = self._structure.unflatten(leaves)

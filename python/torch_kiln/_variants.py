@@ -2,23 +2,26 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
 
 from torch_kiln import _core
 from torch_kiln._build import Build
 from torch_kiln._errors import Error, UnsupportedOperatorError
+from torch_kiln._fingerprint import Fingerprints
 from torch_kiln._module import Chooser
 from torch_kiln._settings import CompilationSettings
-from torch_kiln._sizes import Size, keys_in
+from torch_kiln._sizes import INT64_MAX, Size, fold, keys_in
 from torch_kiln._trace import Dimension, Tracer, size_at, without_assumptions
 
 MOST_VARIANTS = 8
 _MOST_TRACES = 3 * MOST_VARIANTS
 _SAMPLES = 1 << 16
+_COMPARED_SAMPLES = 256
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -41,36 +44,70 @@ def _evaluate(size: Size, symbols: dict[str, Any]) -> Any:
     return symbols[size] if isinstance(size, str) else size
 
 
+def _substitute(size: Size, symbols: dict[str, Size]) -> Size:
+    if isinstance(size, tuple):
+        return (size[0], _substitute(size[1], symbols), _substitute(size[2], symbols))
+    return symbols[size] if isinstance(size, str) else size
+
+
+def _by_dimension(sizes: Iterable[Any]) -> dict[str, Any]:
+    return {str(position): size for position, size in enumerate(sizes)}
+
+
+def _verdicts(conditions: Sequence[Size], points: torch.Tensor) -> torch.Tensor:
+    """A row for each condition, and a column for each point."""
+    sizes = _by_dimension(points.T)
+    return torch.stack([_evaluate(condition, sizes) + points[:, 0] * 0 != 0 for condition in conditions])
+
+
 class Variant:
     """One lowered trace, and the sizes that it holds for."""
 
-    def __init__(self, tracer: Tracer, sizes: Sequence[int], settings: CompilationSettings) -> None:
-        program = tracer.program(sizes)
+    def __init__(self, tracer: Tracer, traced_at: Sequence[int], settings: CompilationSettings) -> None:
+        program = tracer.program(traced_at)
         with without_assumptions():
             self.build = Build(program, settings)
+        self._dimensions = tracer.dimensions
         self.sizes = [program.sizes.encode(size_at(program, dimension)) for dimension in tracer.dimensions]
-        self._symbols = {size: i for i, size in reversed(list(enumerate(self.sizes))) if isinstance(size, str)}
-        self.guards = program.all_guards()
-        conditions = [program.sizes.encode(guard) for guard in self.guards]
+        self._symbols: dict[str, Size] = {
+            size: key for key, size in _by_dimension(self.sizes).items() if isinstance(size, str)
+        }
+        conditions = [program.sizes.encode(guard) for guard in program.all_guards()]
         for key in self._symbols:
             low, high = program.sizes.range_of(program.sizes.expressions[key])
             conditions += [("<=", low, key), ("<=", key, high)]
-        self._conditions = [each for each in conditions if self._symbols.keys() >= set(keys_in(each))]
-
-    def verdicts(self, sizes: Sequence[Any]) -> list[Any]:
-        """Whether each of its conditions holds at these sizes of the dimensions."""
-        symbols = {key: sizes[i] for key, i in self._symbols.items()}
-        agreements = [
-            actual == _evaluate(size, symbols)
-            for size, actual in zip(self.sizes, sizes, strict=True)
-            if symbols.keys() >= set(keys_in(size))
+        # Each is a condition on the dimensions, which are named by their positions.
+        self._shape = [
+            ("==", key, each) for key, size in _by_dimension(self.sizes).items() for each in self._restated([size])
         ]
-        return agreements + [_evaluate(condition, symbols) != 0 for condition in self._conditions]
+        self.conditions = [*self._shape, *self._restated(conditions)]
+        self.regions = [self.conditions]
 
-    def constants(self) -> list[int]:
-        """The numbers in its conditions, near which their verdicts change."""
-        leaves = torch.utils._pytree.tree_leaves([self.sizes, self._conditions])
-        return [abs(leaf) for leaf in leaves if isinstance(leaf, int) and abs(leaf) < 2**62]
+    def _restated(self, sizes: list[Size]) -> list[Size]:
+        return [_substitute(size, self._symbols) for size in sizes if self._symbols.keys() >= set(keys_in(size))]
+
+    def absorbs(self, other: "Variant", points: torch.Tensor) -> bool:
+        """Takes on the other's sizes, of which `points` are a sample, if it computes the same there."""
+        prints = Fingerprints()
+        if not _verdicts(self._shape, points).all() or self._fingerprint(prints, points) != other._fingerprint(
+            prints, points
+        ):
+            return False
+        self.regions.append(other.conditions)
+        program, own = self.build.program, _by_dimension(self.sizes)
+        program.domain = fold(
+            "max", [fold("min", [_substitute(each, own) for each in region]) for region in self.regions]
+        )
+        for key, position in self._symbols.items():
+            dimension = self._dimensions[int(str(position))]
+            program.sizes.table[key].update(min=dimension.low, max=dimension.high)
+        self.build.lowering.expansions.clear()
+        return True
+
+    def _fingerprint(self, prints: Fingerprints, points: torch.Tensor) -> Hashable:
+        symbols = {key: _by_dimension(points.T)[str(position)] for key, position in self._symbols.items()}
+        values = functools.cache(lambda size: tuple((_evaluate(size, symbols) + points[:, 0] * 0).tolist()))
+        return prints.of(self.build, lambda value: values(self.build.program.sizes.encode(value)))
 
 
 def cover(tracer: Tracer, settings: CompilationSettings) -> list[Variant]:
@@ -78,39 +115,45 @@ def cover(tracer: Tracer, settings: CompilationSettings) -> list[Variant]:
     variants = [Variant(tracer, tracer.usual_sizes(), settings)]
     if not tracer.dimensions:
         return variants
+    seen = list(variants[0].conditions)
     points = _sample(tracer, variants[0])
+    points = points[~_verdicts(seen, points).all(0)]
     for _ in range(_MOST_TRACES):
-        verdicts = torch.stack([torch.as_tensor(each).expand(len(points)) for each in variants[-1].verdicts(points.T)])
-        uncovered = ~verdicts.all(0)
-        points, verdicts = points[uncovered], verdicts[:, uncovered]
-        if len(points) == 0:
-            return variants
-        if len(variants) == MOST_VARIANTS:
+        if len(points) == 0 or len(variants) > MOST_VARIANTS:
             break
         try:
-            variants.append(Variant(tracer, points[0].tolist(), settings))
+            variant = Variant(tracer, points[0].tolist(), settings)
         except (Error, GuardOnDataDependentSymNode):
             raise
         except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
             # The module fails here, and is taken to fail wherever the same guards do. Such a call raises.
-            every = torch.stack(
-                [torch.as_tensor(v).expand(len(points)) for each in variants for v in each.verdicts(points.T)]
-            )
-            points = points[(every != every[:, :1]).any(0)]
-        else:
-            points = points[1:]
-    program = variants[0].build.program
-    names = {symbol: type(symbol)(name) for symbol, name in program.sizes.names.items() if symbol.is_Symbol}
+            verdicts = _verdicts(seen, points)
+            points = points[(verdicts != verdicts[:, :1]).any(0)]
+            continue
+        seen += variant.conditions
+        covered = _verdicts(variant.conditions, points).all(0)
+        covered[0] = True
+        sample = points[covered][:: 1 + int(covered.sum()) // _COMPARED_SAMPLES]
+        if not any(host.absorbs(variant, sample) for host in variants):
+            variants.append(variant)
+        points = points[~covered]
+    if len(points) > 0 or len(variants) > MOST_VARIANTS:
+        raise UnsupportedOperatorError(
+            f"the model takes more than {MOST_VARIANTS} different paths over the ranges of its inputs. The first holds "
+            f"only where {_assumptions(tracer, variants[0])}. Narrow the ranges, or keep the sizes symbolic: len(x) "
+            "and int(n) fix them."
+        )
+    return variants
+
+
+def _assumptions(tracer: Tracer, variant: Variant) -> str:
+    program = variant.build.program
     fixed = [
-        f"dimension {d.axis} of input {d.leaf} is {size}"
-        for d, size in zip(tracer.dimensions, variants[0].sizes, strict=True)
+        f"{program.leaves[dimension.leaf].name}.shape[{dimension.axis}] is {size}"
+        for dimension, size in zip(tracer.dimensions, variant.sizes, strict=True)
         if isinstance(size, int)
     ]
-    assumed = fixed or [str(guard.xreplace(names)) for guard in variants[0].guards]
-    raise UnsupportedOperatorError(
-        f"the model takes more than {MOST_VARIANTS} different paths over the ranges of its inputs. The first holds only "
-        f"where {' and '.join(assumed)}. Narrow the ranges, or keep the sizes symbolic: len(x) and int(n) fix them."
-    )
+    return " and ".join(fixed or map(program.sizes.describe, program.all_guards()))
 
 
 def _sample(tracer: Tracer, first: Variant) -> torch.Tensor:
@@ -125,7 +168,10 @@ def _sample(tracer: Tracer, first: Variant) -> torch.Tensor:
         columns = [grid.flatten() for grid in torch.meshgrid(axes, indexing="ij")]
     else:
         generator = torch.Generator().manual_seed(0)
-        columns = [_draw(each, first.constants(), generator) for each in free.values()]
+        numbers = [
+            abs(n) for n in pytree.tree_leaves(first.conditions) if isinstance(n, int) and abs(n) < INT64_MAX // 2
+        ]
+        columns = [_draw(each, numbers, generator) for each in free.values()]
     points = torch.stack([columns[list(free).index(group)] for group in groups], 1)
     distances = (points.log1p() - points.new_tensor(tracer.usual_sizes()).log1p()).abs().sum(1)
     return points[(distances + 100 * (points <= 1).sum(1)).argsort(stable=True)]
@@ -142,13 +188,13 @@ def _draw(dimension: Dimension, constants: list[int], generator: torch.Generator
 
 def chooser(variants: list[Variant], runners: list[_core.Runner], dimensions: list[Dimension]) -> Chooser:
     """Picks the variant for a call. A call that fits none goes to the first, which says what is wrong with it."""
-    for variant in variants:
-        del variant.build
+    regions = [(region, runner) for each, runner in zip(variants, runners, strict=True) for region in each.regions]
     places = [(each.leaf, each.axis) for each in dimensions]
 
     @functools.lru_cache(maxsize=4096)
     def for_sizes(*sizes: int) -> _core.Runner:
-        fitting = (runner for variant, runner in zip(variants, runners, strict=True) if all(variant.verdicts(sizes)))
+        named = _by_dimension(sizes)
+        fitting = (runner for region, runner in regions if all(_evaluate(condition, named) for condition in region))
         return next(fitting, runners[0])
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _core.Runner:

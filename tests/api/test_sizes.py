@@ -25,6 +25,8 @@ def by_remainder(x):
     ("model", "variants"),
     [
         (lambda x: x.softmax(0)[:2].t().reshape(-1), 1),
+        (lambda x: x + 1 if x.shape[0] > 1 else x.contiguous() + 1, 1),
+        (lambda x: x + torch.tensor([True]) if x.shape[0] > 3 else x + torch.tensor([False]), 2),
         (by_remainder, 2),
         (lambda x: x * 2 if x.shape[0] == 1 else x + 1, 2),
         (lambda x: x.squeeze(0) + 1, 2),
@@ -34,7 +36,7 @@ def by_remainder(x):
 def test_the_module_and_its_ranges_govern(model, variants):
     compiled = torch_kiln.compile(model, inputs=[rows(1, 8, 20)], device="cpu")
     CPU.compare(compiled, model, [(torch.randn(n, 3),) for n in range(1, 21)])
-    assert len(compiled._engines) <= variants
+    assert len(compiled._engines) == variants
     for size in (0, 21):
         with pytest.raises(torch_kiln.InputError, match=f"is {size}"):
             compiled(torch.randn(size, 3))

@@ -60,7 +60,7 @@ def _sort(x: Any, dim: int, descending: bool, return_indices: bool = True) -> An
 
 
 def _embedding_bag(
-    weight: Any, indices: Any, offsets: Any, mode: int, per_sample_weights: Any, include_last_offset: bool
+    weight: Any, indices: Any, offsets: Any, mode: int, per_sample_weights: Any, include_last_offset: Any
 ) -> Any:
     return aten._embedding_bag(weight, indices, offsets, False, mode, False, per_sample_weights, include_last_offset)
 
