@@ -25,7 +25,7 @@ PROFILES = 5
 
 def median_microseconds(function: Function, input_sets: list[Inputs], device: str, seconds: float) -> float:
     """The wall time of one call and of waiting for it, over inputs that take turns."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait: Function = torch.cuda.synchronize if device == "cuda" else lambda: None
     rotation = itertools.cycle(input_sets)
 
     def times(duration: float, least: int) -> list[float]:

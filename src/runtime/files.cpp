@@ -38,7 +38,8 @@ void write_file(const std::filesystem::path& path, std::string_view content) {
 TemporaryFolder::TemporaryFolder() : TemporaryFolder(system_temporary_folder()) {}
 
 TemporaryFolder::TemporaryFolder(const std::filesystem::path& parent) {
-  std::string name = parent / "kiln-XXXXXX";
+  // Absolute, so that no command takes it for an option.
+  std::string name = absolute(parent) / "kiln-XXXXXX";
   if (mkdtemp(name.data()) == nullptr) {
     fail(Fault::Environment, "cannot make a folder in {}: {}", parent.string(), last_error());
   }

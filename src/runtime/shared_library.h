@@ -34,6 +34,7 @@ class SharedLibrary {
 // Declares a member that holds a function of the enclosing struct's `library`. Headers rename some functions to their
 // versioned symbols by macro, so the name is expanded before it is quoted.
 #define KILN_QUOTE(name) #name
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name.
 #define KILN_IMPORT(name) decltype(&::name) name = library.function<decltype(::name)>(KILN_QUOTE(name))
 
 }  // namespace kiln

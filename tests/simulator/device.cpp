@@ -40,7 +40,7 @@ CUresult serve(const std::function<void()>& call) {
     call();
     return CUDA_SUCCESS;
   } catch (const Failure& failure) {
-    last_message = failure.message;
+    last_message = failure.what();
     return failure.code;
   } catch (const Error& error) {
     last_message = error.what();

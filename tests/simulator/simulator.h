@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <variant>
 #include <vector>
@@ -22,9 +23,9 @@ inline constexpr int kMaxSharedBytes = 99 * 1024;
 inline constexpr unsigned kMaxThreads = 1024;
 inline constexpr unsigned kWarp = 32;
 
-struct Failure {
+struct Failure : std::runtime_error {
+  Failure(CUresult code, const std::string& message) : std::runtime_error(message), code(code) {}
   CUresult code;
-  std::string message;
 };
 inline void require(bool holds, CUresult code, const char* message) {
   if (!holds) throw Failure{code, message};

@@ -59,7 +59,7 @@ const Entry* entry;
 std::vector<void*> parameters;
 jmp_buf scheduler;
 const char* trouble;
-std::minstd_rand order;
+std::minstd_rand order;  // NOLINT(bugprone-random-generator-seed): each launch seeds it.
 alignas(1024) std::array<char, kMaxSharedBytes + kSharedFenceBytes> dynamic_shared;
 
 Fiber& current() { return fibers[machine.thread.x]; }

@@ -107,7 +107,7 @@ class CpuExecutor final : public Executor {
     if (!loaded_.parts.separate_buffers) return allocate_host(bytes);
     const Memory whole = allocate_host(bytes + (2 * kFenceBytes));
     fill(whole.get(), kPoison, bytes + (2 * kFenceBytes));
-    const Memory inner(whole, whole.get() + kFenceBytes);
+    Memory inner(whole, whole.get() + kFenceBytes);
     std::erase_if(fenced_, [](const Fenced& fenced) { return fenced.memory.expired(); });
     fenced_.push_back({inner, bytes});
     return inner;
