@@ -58,4 +58,5 @@ def _from_dynamo(module: GraphModule, example_inputs: Sequence[Any]) -> Program:
         parameters=[Parameter(node.name, i, pytree.tree_structure(0)) for i, node in enumerate(leaves)],
         leaves=[node.meta[SOURCE] for node in leaves],
         result_structure=pytree.tree_structure((0,) * len(graphs.outputs(graph))),
+        takes_new_guards=True,
     )

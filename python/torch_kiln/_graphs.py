@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.effects import has_effects
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node
@@ -99,7 +100,7 @@ def is_random(node: Node) -> bool:
 def has_effect(node: Node) -> bool:
     """Whether the node matters although nothing reads it."""
     if isinstance(node.target, OpOverload):
-        return not node.target._schema.returns or is_random(node)
+        return not node.target._schema.returns or is_random(node) or has_effects(node.target)
     return node.op == "call_function" and not is_item(node) and not pytree.tree_leaves(value_of(node))
 
 
@@ -205,17 +206,23 @@ def retrace(function: Callable[..., Any], like: Graph, mode: FakeTensorMode) -> 
     return graph
 
 
-def trace_call(function: Callable[..., Any], node: Node, mode: FakeTensorMode) -> Graph:
-    """Records a function of a node's arguments. The graph's first inputs are `node.all_input_nodes`."""
+def trace_call(function: Callable[..., Any], node: Node, mode: FakeTensorMode) -> Graph | None:
+    """Records a function of a node's arguments, unless it declines by returning NotImplemented.
+
+    The graph's first inputs are `node.all_input_nodes`.
+    """
     inputs = node.all_input_nodes
 
     def call(*values: Any) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
         # The tracer's function mode would turn `op.decompose(x)` back into `op(x)`.
         with torch._C.DisableTorchFunction():
-            return function(*_plain(args), **_plain(kwargs))
+            result = function(*_plain(args), **_plain(kwargs))
+        return () if result is NotImplemented else result
 
     graph = trace(call, [value_of(each) for each in inputs], mode)
+    if not outputs(graph) and value_of(node) is not None:
+        return None
     for inner in graph.nodes:
         inner.meta.update({key: node.meta.get(key) for key in _ORIGIN})
     return graph

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.utils import _pytree as pytree
 
 from torch_kiln import _core
 from torch_kiln import _graphs as graphs
@@ -23,7 +23,7 @@ from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
 from torch_kiln._shape_rules import exact_shape_rules, with_true_results
-from torch_kiln._sizes import expression_of
+from torch_kiln._sizes import without_assumptions
 from torch_kiln._tidy import tidy
 
 LoweringPass = Callable[[GraphModule, CompilationSettings], GraphModule]
@@ -36,10 +36,6 @@ CURRENT: contextvars.ContextVar["Lowering"] = contextvars.ContextVar("lowering")
 _CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
 
 
-class _DeclinedError(Exception):
-    pass
-
-
 class Lowering:
     """The state of one program's lowering."""
 
@@ -50,6 +46,7 @@ class Lowering:
         self.selection = Selection(settings, program.mode)
         self.nodes: dict[int, Node] = {}  # By the key that C++ knows them by.
         self.weights: dict[str, torch.Tensor] = {}  # Those that converters add.
+        self.notes: dict[Node, str] = {}  # Why a node was not decomposed.
         self.expansions: dict[Any, tuple[str, str]] = {}  # A converter runs once for each node.
 
     @contextlib.contextmanager
@@ -57,7 +54,7 @@ class Lowering:
         """For whatever may call a converter."""
         token = CURRENT.set(self)
         try:
-            with torch._C._DisableAutocast():
+            with torch._C._DisableAutocast(), without_assumptions():
                 yield
         finally:
             CURRENT.reset(token)
@@ -109,42 +106,18 @@ class Lowering:
 
     def trace(self, function: Callable[..., Any], node: Node, maker: object) -> Graph | None:
         """A functional graph that computes the node through the function. None if the function declines."""
+        body = graphs.trace_call(function, node, self.program.mode)
+        return body and self._prepared(body, node, maker)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            if result is NotImplemented:
-                raise _DeclinedError
-            return result
-
-        try:
-            body = graphs.trace_call(call, node, self.program.mode)
-        except _DeclinedError:
-            return None
+    def _prepared(self, body: Graph, node: Node, maker: object) -> Graph:
         tidy(body, self.program.mode)
         body, written = functionalize(body, self.program.mode)
         if written:
             raise UnsupportedOperatorError(f"what stands in for {node.target} writes to one of its arguments")
-        self._keep_symbols(node, body)
+        self.program.sizes.keep_symbols(node, body)
         for inner in body.nodes:
             inner.meta[INSIDE] = (*_makers(node), maker)
         return body
-
-    def _keep_symbols(self, node: Node, body: Graph) -> None:
-        """Later nodes know the sizes that depend on data by the symbols that export gave them."""
-        sizes = self.program.sizes
-
-        def extents(value: Any) -> list[Any]:
-            return list(value.shape) if isinstance(value, torch.Tensor) else [value]
-
-        results = [value_of(result) if isinstance(result, Node) else result for result in graphs.outputs(body)]
-        for old, new in zip(pytree.tree_leaves(value_of(node)), results, strict=False):
-            for before, after in zip(extents(old), extents(new), strict=False):
-                symbol = expression_of(after) if isinstance(after, torch.SymInt) else None
-                if symbol is not None and sizes.shape_env.is_unbacked_symint(symbol) and hasattr(before, "node"):
-                    original = before.node._expr.xreplace(sizes.renames)
-                    if not any(symbol in _symbols(value_of(each)) for each in node.all_input_nodes):
-                        sizes.renames = {k: v.xreplace({symbol: original}) for k, v in sizes.renames.items()}
-                        sizes.renames[symbol] = original
 
     def _apply_decomposition(self, node: Node, function: Callable[..., Any]) -> None:
         """A user's decomposition may call the operator that it replaces."""
@@ -159,12 +132,23 @@ class Lowering:
         if not isinstance(op, OpOverload) or self.selection.exclusion(node) or _makers(node).count(op) > 1:
             return False
         function = decomposition_of(op)
-        try:
-            body = function and self.trace(function, node, op)
-        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
-            # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
+        if function is None:
             return False
-        if body is None or self.simplify(body):
+        # A decomposition that branches on a size would narrow an exported program, so PyTorch had better run it.
+        may_narrow = self.program.takes_new_guards or self.settings.require_full_compilation
+        try:
+            with contextlib.nullcontext() if may_narrow else self.program.sizes.refusing_guards():
+                body = graphs.trace_call(function, node, self.program.mode)
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+            # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
+            self.notes[node] = f"its decomposition fails: {str(error).partition(os.linesep)[0]}"
+            return False
+        if body is None:
+            return False
+        body = self._prepared(body, node, op)
+        if refused := self.simplify(body):
+            needed = dict.fromkeys(graphs.operator_name(inner.target) for inner in refused)
+            self.notes[node] = f"its decomposition needs {', '.join(needed)}"
             return False
         graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
         return True
@@ -188,10 +172,6 @@ class Lowering:
 
 def _makers(node: Node) -> tuple[object, ...]:
     return node.meta.get(INSIDE) or ()
-
-
-def _symbols(value: Any) -> set[Any]:
-    return set(torch.fx.experimental.symbolic_shapes.free_symbols(value)) if value is not None else set()
 
 
 def _make_outputs_fresh(graph: Graph) -> None:

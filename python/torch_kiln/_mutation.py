@@ -40,17 +40,34 @@ def _storage(value: Any) -> int | None:
     return value.untyped_storage()._cdata if is_dense else None
 
 
+def _declares_a_view(op: OpOverload) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
+def _declared_base(call: Any, result: Any) -> Node | None:
+    schema = call.target._schema
+    alias = schema.returns[result if len(schema.returns) > 1 else 0].alias_info
+    # In the schema of a list of views, such as split's, the mark is on the elements and Python sees no name.
+    for parameter, argument in zip(schema.arguments, graphs.arguments_of(call).values(), strict=True) if alias else ():
+        if parameter.alias_info and alias.before_set <= parameter.alias_info.before_set and isinstance(argument, Node):
+            return argument
+    return None
+
+
 def base_of(node: Node) -> Node | None:
     """The argument whose memory the node's tensor shares, if there is one."""
     call: Any = node.args[0] if graphs.is_item(node) else node
-    if not isinstance(call.target, OpOverload) or _storage(value_of(node)) is None:
+    op = call.target
+    if not isinstance(op, OpOverload) or not isinstance(value_of(node), torch.Tensor):
         return None
-    declared = any(result.alias_info for result in call.target._schema.returns)
-    if not declared and call.target.overloadpacket not in _UNDECLARED_VIEWS:
-        return None
+    if op._schema.is_mutable or not op._can_decompose():
+        return _declared_base(call, 0 if call is node else node.args[1])
     tensors: dict[int | None, Node] = {_storage(value_of(each)): each for each in reversed(call.all_input_nodes)}
+    tensors.pop(None, None)
     if _storage(value_of(node)) in tensors:
         return tensors[_storage(value_of(node))]
+    if not _declares_a_view(op) and op.overloadpacket not in _UNDECLARED_VIEWS:
+        return None
     # Whether `reshape` copies depends on strides, and the fake tensors of a loaded program share nothing.
     again = graphs.fake_call(call.target, call.args, call.kwargs)
     return tensors.get(_storage(again if call is node else again[node.args[1]]))
@@ -150,6 +167,14 @@ def _keeps_type(node: Node, twin: OpOverload) -> bool:
 
 def _retrace(graph: Graph, mode: FakeTensorMode) -> tuple[Graph, dict[Node, Node]]:
     """PyTorch's own functionalization."""
+    for node in list(graph.nodes):
+        # It goes by schemas, so a view that none declares is spelled out.
+        results = [node, *filter(graphs.is_item, node.users)]
+        hidden = (
+            isinstance(node.target, OpOverload) and not _declares_a_view(node.target) and any(map(base_of, results))
+        )
+        if hidden and (body := graphs.trace_call(node.target.decompose, node, mode)):
+            graphs.inline(node, body, node.all_input_nodes)
     run = graphs.replaying(graph)
     old_inputs = graphs.placeholders(graph)
     count = len(graphs.outputs(graph))

@@ -42,6 +42,7 @@ class Program:
     updated: list[Source] = dataclasses.field(default_factory=list)
     # Conditions on the sizes of the inputs, beside the shape environment's. None where the caller checks them all.
     guards: list[Any] | None = None
+    takes_new_guards: bool = False  # Whether another trace will serve the sizes that a new guard shuts out.
     domain: Size | None = None  # Replaces the guards, where the program is known to hold beyond them.
 
     def inputs(self) -> dict[Source, Node]:
@@ -101,11 +102,12 @@ def from_exported(exported: ExportedProgram) -> Program:
 def _attach_sources(exported: ExportedProgram, graph: Graph) -> list[Node]:
     """Gives each placeholder its source, and returns those of the user's arguments."""
     held = {**exported.state_dict, **exported.constants}
-    arguments = []
+    arguments, tokens = [], []
     first_holders: dict[Any, Node] = {}
     for spec, node in zip(exported.graph_signature.input_specs, placeholders(graph), strict=False):
         if spec.kind == InputKind.TOKEN:
-            raise UnsupportedOperatorError("the program orders its effects by tokens: pass it before decomposition")
+            tokens.append(node)
+            continue
         if spec.kind == InputKind.USER_INPUT:
             node.meta[SOURCE] = Source("argument", node.name)
             node.meta["val"] = getattr(spec.arg, "value", value_of(node))
@@ -118,7 +120,27 @@ def _attach_sources(exported: ExportedProgram, graph: Graph) -> list[Node]:
             first = first_holders.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), node)
             if first is not node:
                 node.replace_all_uses_with(first)
+    for token in tokens:
+        _remove_token(token)
     return arguments
+
+
+def _remove_token(token: Node) -> None:
+    """A decomposed program threads a token through its effects. Their order in the graph says the same."""
+    graph = token.graph
+    for wrapped in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        _, op, *args = wrapped.args
+        results = list(value_of(wrapped)[1:])
+        wrapped.target, wrapped.args = op, tuple(args)
+        wrapped.meta["val"] = results[0] if len(results) == 1 else results
+        for item in list(wrapped.users):
+            if item.args[1] > 0 and len(results) > 1:
+                item.args = (wrapped, item.args[1] - 1)
+            else:
+                item.replace_all_uses_with(wrapped if item.args[1] > 0 else token)
+                graph.erase_node(item)
+    set_outputs(graph, [None if value is token else value for value in outputs(graph)])
+    graph.erase_node(token)
 
 
 def _read_ranges(exported: ExportedProgram, sizes: Sizes) -> None:
@@ -144,7 +166,7 @@ def _sort_outputs(exported: ExportedProgram, graph: Graph) -> list[Source]:
             old = inputs[spec.target]
             copy = insert_call(graph.output_node(), torch.ops.aten.copy.default, old, value, like=old)
             updates[old.meta[SOURCE]] = copy
-        else:
+        elif spec.kind != OutputKind.TOKEN:
             raise UnsupportedOperatorError(f"Kiln compiles for inference, and the program returns a {spec.kind.name}")
     set_outputs(graph, [*results, *updates.values()])
     return list(updates)

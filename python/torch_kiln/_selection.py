@@ -18,12 +18,12 @@ aten = torch.ops.aten
 
 def _addmm_as_linear(bias: Any, x: Any, weight: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     is_linear = beta == 1 and alpha == 1 and bias.dim() == 1
-    return aten.linear.default(x, weight.t(), bias) if is_linear else None
+    return aten.linear.default(x, weight.t(), bias) if is_linear else NotImplemented
 
 
 def _linear_as_addmm(x: Any, weight: Any, bias: Any = None) -> Any:
     if bias is None or weight.dim() != 2:  # noqa: PLR2004
-        return None
+        return NotImplemented
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     return aten.addmm.default(bias, rows, weight.t()).reshape(*x.shape[:-1], weight.shape[0])
 
@@ -57,7 +57,7 @@ _SPELLINGS: dict[Any, dict[Any, Callable[..., Any] | None]] = {
     aten.linear: {aten.addmm: _linear_as_addmm},
     aten.addmm: {aten.linear: _addmm_as_linear},
     aten.constant_pad_nd: {aten.pad: lambda x, amounts, value=0: aten.pad.default(x, amounts, "constant", value)},
-    aten._softmax: {aten.softmax: lambda x, dim, widen: None if widen else aten.softmax.int(x, dim)},
+    aten._softmax: {aten.softmax: lambda x, dim, widen: NotImplemented if widen else aten.softmax.int(x, dim)},
     **{bag: {other: _bag_as(other) for other in _BAGS if other is not bag} for bag in _BAGS},
 }
 for _plain, _composites in _COMPOSITES.items():
@@ -116,7 +116,7 @@ class Selection:
             for other, function in _SPELLINGS.get(getattr(node.target, "overloadpacket", None), {}).items():
                 if any(name.split(".")[:2] == str(other).split(".") for name in self._named):
                     body = graphs.trace_call(function or node.target.decompose, node, self._mode)
-                    if any(self._named & _names_of(inner.target) for inner in body.nodes):
+                    if body and any(self._named & _names_of(inner.target) for inner in body.nodes):
                         graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
                         break
 

@@ -1,16 +1,22 @@
 """PyTorch's symbolic sizes as the engine's integer expressions."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx import Graph, Node
+from torch.fx.experimental import _config as fx_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from torch_kiln._graphs import value_of
+from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._graphs import outputs, value_of
 
 # A number, a symbol's key, or (operation, first, second).
 Size = int | str | tuple[str, Any, Any]
@@ -39,6 +45,11 @@ _MIRRORED = {"GreaterThan": "<=", "StrictGreaterThan": "<"}
 
 class _InexpressibleError(Exception):
     pass
+
+
+def without_assumptions() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch assumes that a symbolic size is 2 or more, and so drops a branch on `n == 1`. Here it leaves a guard."""
+    return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
 def expression_of(value: Any) -> Any:
@@ -90,6 +101,37 @@ class Sizes:
                     self.names.setdefault(expression_of(size), f"{node.name}.shape[{axis}]")
             elif isinstance(value, torch.SymInt):
                 self.names.setdefault(expression_of(value), node.name)
+
+    def keep_symbols(self, node: Node, body: Graph) -> None:
+        """Makes a graph that stands in for a node call its sizes from data what later nodes call them."""
+        taken = free_unbacked_symbols([value_of(each) for each in node.all_input_nodes if value_of(each) is not None])
+        results = [value_of(result) if isinstance(result, Node) else result for result in outputs(body)]
+        for old, new in zip(pytree.tree_leaves(value_of(node)), results, strict=False):
+            for before, after in zip(getattr(old, "shape", [old]), getattr(new, "shape", [new]), strict=False):
+                symbol = expression_of(after) if isinstance(after, torch.SymInt) else sympy.Integer(0)
+                if (
+                    symbol.is_Symbol
+                    and free_unbacked_symbols(symbol)
+                    and symbol not in taken
+                    and hasattr(before, "node")
+                ):
+                    original = before.node._expr.xreplace(self.renames)
+                    self.renames = {key: value.xreplace({symbol: original}) for key, value in self.renames.items()}
+                    self.renames[symbol] = original
+
+    @contextlib.contextmanager
+    def refusing_guards(self) -> Iterator[None]:
+        """Raises where PyTorch would add a guard, before it has learnt anything from it."""
+
+        def refuse(expression: Any, _value: Any) -> None:
+            if not self.shape_env._suppress_guards_tls():
+                raise UnsupportedOperatorError(f"it depends on {self.describe(expression)}")
+
+        with (
+            mock.patch.object(self.shape_env, "_check_frozen", refuse),
+            mock.patch.object(self.shape_env.log, "disabled", new=True),
+        ):
+            yield
 
     def range_of(self, expression: Any) -> tuple[int, int]:
         """The least and the greatest value."""

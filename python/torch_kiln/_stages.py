@@ -46,7 +46,11 @@ class Division:
             if size not in checked and serialized.known.issuperset(map(str, guard.free_symbols))
         ]
         self._core = _core.Program(serialized.json(checked if program.domain is None else [program.domain]))
-        self.partition = self._core.partition(self._with_bases(self._core.refusals(self._options)), self._options)
+        refusals = [
+            f"{reason}, and {lowering.notes[node]}" if reason and node in lowering.notes else reason
+            for node, reason in zip(self.nodes, self._core.refusals(self._options), strict=True)
+        ]
+        self.partition = self._core.partition(self._with_bases(refusals), self._options)
 
     def _with_bases(self, refusals: list[str]) -> list[str]:
         """An operator that reads strides needs the memory that PyTorch's own views would give it."""

@@ -4,20 +4,19 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
 from torch_kiln import _graphs as graphs
-from torch_kiln._errors import InputError
+from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._input import Input
 from torch_kiln._program import Program, from_exported
 from torch_kiln._shape_rules import exact_shape_rules
-from torch_kiln._sizes import expression_of
+from torch_kiln._sizes import expression_of, without_assumptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +42,6 @@ class _Function(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
-
-
-def without_assumptions() -> contextlib.AbstractContextManager[Any]:
-    """PyTorch assumes that a symbolic size is 2 or more, and so drops a branch on `n == 1`. Here it leaves a guard."""
-    return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
 def gather_inputs(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> tuple[Any, Any]:
@@ -112,7 +106,7 @@ class Tracer:
         for leaf, axes in ranges.items():
             shapes[leaves[leaf]] = axes
         args, kwargs = self._structure.unflatten(leaves)
-        with torch.no_grad(), without_assumptions(), exact_shape_rules():
+        with torch.no_grad(), without_assumptions(), exact_shape_rules(), _writing_assigned_buffers(self.module):
             exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
             _guard_squeezes(exported)
         return exported
@@ -138,6 +132,30 @@ class Tracer:
             # Export would take one tensor that is given twice for one input.
             return leaf.detach().to(self._device if self._moves_examples else leaf.device, copy=True)
         return leaf
+
+
+@contextlib.contextmanager
+def _writing_assigned_buffers(module: torch.nn.Module) -> Iterator[None]:
+    """Export drops `self.buffer = value` in a submodule. This records it as a write to the buffer."""
+    before: list[tuple[dict[str, Any], str, Any]] = []
+
+    def remember(*_: Any) -> None:
+        before[:] = [
+            (each._buffers, name, old) for each in list(module.modules())[1:] for name, old in each._buffers.items()
+        ]
+
+    def write(*_: Any) -> None:
+        changed = [
+            (buffers, name, old) for buffers, name, old in before if old is not None and buffers[name] is not old
+        ]
+        # One buffer may have been assigned another's old value.
+        for (buffers, name, old), new in [(each, each[0][each[1]].clone()) for each in changed]:
+            if new.dtype != old.dtype or new.shape != old.shape:
+                raise UnsupportedOperatorError(f"the model gives its buffer {name} another type or shape")
+            buffers[name] = old.copy_(new)
+
+    with module.register_forward_pre_hook(remember), module.register_forward_hook(write):
+        yield
 
 
 def _is_eager(function: Callable[..., Any]) -> bool:

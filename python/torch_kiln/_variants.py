@@ -16,7 +16,7 @@ from torch_kiln._fingerprint import Fingerprints
 from torch_kiln._module import Chooser
 from torch_kiln._settings import CompilationSettings
 from torch_kiln._sizes import INT64_MAX, Size, fold, keys_in
-from torch_kiln._trace import Dimension, Tracer, size_at, without_assumptions
+from torch_kiln._trace import Dimension, Tracer, size_at
 
 MOST_VARIANTS = 8
 _MOST_TRACES = 3 * MOST_VARIANTS
@@ -65,8 +65,8 @@ class Variant:
 
     def __init__(self, tracer: Tracer, traced_at: Sequence[int], settings: CompilationSettings) -> None:
         program = tracer.program(traced_at)
-        with without_assumptions():
-            self.build = Build(program, settings)
+        program.takes_new_guards = True
+        self.build = Build(program, settings)
         self._dimensions = tracer.dimensions
         self.sizes = [program.sizes.encode(size_at(program, dimension)) for dimension in tracer.dimensions]
         self._symbols: dict[str, Size] = {

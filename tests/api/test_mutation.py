@@ -30,6 +30,11 @@ def through_a_view_of_an_input(x):
     return before, x.sum(0)
 
 
+def through_a_view_that_no_schema_declares(x):
+    torch.einsum("ij->ji", x)[0].add_(1)
+    return x * 2
+
+
 def with_a_cast(x):
     y = x.half()
     y += x
@@ -59,6 +64,7 @@ def inside_no_grad(x):
         in_place_on_a_fresh_tensor,
         through_views_of_a_fresh_tensor,
         through_a_view_of_an_input,
+        through_a_view_that_no_schema_declares,
         with_a_cast,
         into_out,
         changing_a_shape,
@@ -133,6 +139,22 @@ def test_buffers_are_shared_and_parameters_are_a_snapshot(decomposed):
     assert_same(model.inner.total, x * 2)
     compiled.get_buffer("inner.total").zero_()
     assert_same(compiled(x)[0], x * 2)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_buffer_that_is_assigned_anew(nested):
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    subject, reference = (torch.nn.Sequential(Total()) if nested else Total() for _ in range(2))
+    compiled = torch_kiln.compile(subject, [torch.ones(3)], device="cpu")
+    CPU.compare(compiled, reference, [(torch.randn(3),) for _ in range(3)])
 
 
 def test_a_loaded_program_keeps_its_views(tmp_path):

@@ -102,6 +102,21 @@ def test_random_operators_draw_as_eagers_do():
     assert_same(*drawn)
 
 
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_effects_happen_on_each_call_and_in_order(decomposed, capfd):
+    def model(x):
+        aten._print("first")
+        y = opaque(x * 2)
+        aten._print("second")
+        return y + 1
+
+    program = CPU.export(model, runs()[0])
+    compiled = torch_kiln.dynamo.compile(program.run_decompositions() if decomposed else program, device="cpu")
+    capfd.readouterr()
+    compiled(*runs()[0])
+    assert capfd.readouterr().out.split() == ["first", "second"]
+
+
 def test_pytorch_gets_the_strides_that_it_reads():
     def model(x):
         return (x * 2)[1:, ::2].as_strided((2, 2), (1, 3)) + 1
@@ -112,6 +127,15 @@ def test_pytorch_gets_the_strides_that_it_reads():
 def test_require_full_compilation_names_every_operator():
     with pytest.raises(torch_kiln.UnsupportedOperatorError, match=r"(?s)opaque.*no converter.*fft_fft.*complex64"):
         CPU.compile(lambda x: torch.fft.fft(opaque(x)), runs()[0])
+
+
+def test_a_decomposition_never_narrows_a_program():
+    def model(x):
+        return torch.isin(x[0].round(), x.flatten().round())
+
+    CPU.check(
+        model, (torch.randn(9, 4),), (torch.randn(1, 4),), (torch.randn(500, 4),), dynamic_shapes=DYNAMIC, **PARTIAL
+    )
 
 
 def test_min_block_size():
