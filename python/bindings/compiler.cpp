@@ -53,10 +53,11 @@ void bind_program(nb::module_& module) {
       .def("refusals",
            [](const aten::Program& program, const Options& options) { return refusals(program.graph, options); })
       .def("partition", &partition)
-      .def("convert", [](const aten::Program& program, std::vector<int> nodes, const std::vector<Ref>& outputs,
-                         const std::vector<std::pair<int, Ref>>& updates, const Options& options) {
+      .def("convert", [](const aten::Program& program, std::vector<int> nodes, std::vector<int> measured,
+                         const std::vector<Ref>& outputs, const std::vector<std::pair<int, Ref>>& updates,
+                         const Options& options) {
         const auto update = [](const auto& item) { return std::pair(item.first, from_pair(item.second)); };
-        const Block block{std::move(nodes), mapped(outputs, from_pair), mapped(updates, update)};
+        const Block block{std::move(nodes), std::move(measured), mapped(outputs, from_pair), mapped(updates, update)};
         return Converted{std::make_shared<const ConvertedBlock>(convert_block(program, block, options))};
       });
 }

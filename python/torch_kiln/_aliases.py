@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from torch_kiln import _graphs as graphs
 from torch_kiln._graphs import SOURCE, value_of
-from torch_kiln._mutation import functional_twin, mutates, view_chain
+from torch_kiln._mutation import functional_twin, mutates, view_chain, written_roots
 from torch_kiln._program import Program
 
 RESULT = "kiln_result"
@@ -23,7 +23,7 @@ def split_off_views(program: Program) -> Graph:
     count = len(values) - len(program.updated)
     chains = {value: view_chain(value) for value in values[:count] if isinstance(value, Node)}
     sharing = collections.Counter(chain[-1] for chain in chains.values())
-    written = {view_chain(node)[-1] for node in program.graph.nodes if mutates(node)}
+    written = written_roots(program.graph)
     views = Graph()
     copies: dict[Node, Node] = {}
     results: list[Node] = []

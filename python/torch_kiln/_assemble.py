@@ -96,7 +96,7 @@ class Assembly:
         self._steps.append((_core.PythonStep(function, reads, [self._slot(key) for key in outputs]), reads))
 
     def _add_move(self, key: Any, moved: Any, device: torch.device) -> None:
-        self._add_python(lambda tensor: (tensor.detach().to(device),), [key], [moved])
+        self._add_python(functools.partial(_move, device), [key], [moved])
 
     def _on_device(self, ref: Ref) -> Any:
         """The key of the value as an engine sees it, which is a copy if the model keeps it on another device."""
@@ -179,6 +179,13 @@ class Assembly:
             steps.append((step, sorted(set(reads) - read_later)))
             read_later.update(reads)
         return steps[::-1]
+
+
+def _move(device: torch.device, tensor: torch.Tensor) -> tuple[torch.Tensor]:
+    """Dynamo passes a float as a tensor on the CPU. Copying that to a GPU would wait for the GPU."""
+    if tensor.is_cpu and tensor.dim() == 0:
+        return (torch.full((), tensor.item(), dtype=tensor.dtype, device=device),)
+    return (tensor.detach().to(device),)
 
 
 @torch.no_grad()

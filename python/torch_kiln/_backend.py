@@ -1,5 +1,6 @@
 """The backend of `torch.compile(model, backend="kiln")`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch_kiln._graphs import SOURCE, Source
 from torch_kiln._module import CompiledModule
 from torch_kiln._program import Parameter, Program, fake_mode_of
 from torch_kiln._settings import parse_settings
+from torch_kiln._shape_rules import exact_shape_rules
 from torch_kiln._sizes import Sizes
 
 
@@ -26,10 +28,12 @@ def kiln_backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `options` are the settings, and Inductor's `mode` changes nothing."""
     settings = parse_settings(options or {})
-    build = Build(_from_dynamo(module, example_inputs), settings)
-    if build.placement.device != build.placement.traced:
-        raise ValueError(f"torch.compile runs a model where it is, on {build.placement.traced}, not {settings.device}")
-    assemblies = assemble([build])
+    program = _from_dynamo(module, example_inputs)
+    if settings.device is not None:
+        if torch.device(settings.device).type != program.device().type:
+            warnings.warn(f"torch.compile runs a graph where its tensors are, on {program.device()}", stacklevel=2)
+        settings.device = program.device()
+    assemblies = assemble([Build(program, settings)])
     return module.forward if settings.dryrun else CompiledModule(assemblies).forward
 
 
@@ -42,7 +46,8 @@ def _from_dynamo(module: GraphModule, example_inputs: Sequence[Any]) -> Program:
     autocasts = torch._C._is_any_autocast_enabled() or any(
         node.target is torch.amp.autocast_mode._enter_autocast for node in module.graph.nodes
     )
-    graph = graphs.trace(Interpreter(module).run, values, mode, whole=not autocasts)
+    with exact_shape_rules():
+        graph = graphs.trace(Interpreter(module).run, values, mode, whole=not autocasts)
     leaves = graphs.placeholders(graph)[: len(inputs)]
     for node, original, value, example in zip(leaves, inputs, values, example_inputs, strict=True):
         node._rename(original.name)

@@ -1,5 +1,6 @@
 """The way from captured programs to engines."""
 
+import warnings
 from pathlib import Path
 
 import torch
@@ -60,7 +61,9 @@ def assemble(builds: list[Build]) -> list[Assembly]:
     if dryrun := builds[0].lowering.settings.dryrun:
         text = "\n\n".join(map(report, divisions))
         print(text)  # noqa: T201
-        if isinstance(dryrun, str):
+        if isinstance(dryrun, str) and Path(dryrun).exists():
+            warnings.warn(f"the report was not written to {dryrun}, which exists", stacklevel=2)
+        elif isinstance(dryrun, str):
             with Path(dryrun).open("x") as file:
                 print(text, file=file)
         return []

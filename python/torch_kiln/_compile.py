@@ -33,7 +33,7 @@ def compile_module(
     if inputs is None and arg_inputs is None and kwarg_inputs is None:
         raise InputError("compile needs inputs: an example tensor or a torch_kiln.Input for each argument")
     settings = parse_settings(keywords)
-    tracer = Tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs), settings.device)
+    tracer = Tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs))
     variants = cover(tracer, settings)
     assemblies = assemble([variant.build for variant in variants])
     if settings.dryrun:
@@ -71,7 +71,8 @@ def trace(
     **keywords: Any,
 ) -> ExportedProgram:
     """Exports a module over the ranges of its inputs. Where it branches on a size, the program holds one side."""
-    tracer = Tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs), parse_settings(keywords).device)
+    parse_settings(keywords)  # None of them affects the trace.
+    tracer = Tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs))
     return tracer.export(tracer.usual_sizes())
 
 

@@ -33,7 +33,13 @@ class Program:
     def refusals(self, options: Options, /) -> list[str]: ...
     def partition(self, refusals: list[str], options: Options, /) -> Partition: ...
     def convert(
-        self, nodes: list[int], outputs: list[_Ref], updates: list[tuple[int, _Ref]], options: Options, /
+        self,
+        nodes: list[int],
+        measured: list[int],
+        outputs: list[_Ref],
+        updates: list[tuple[int, _Ref]],
+        options: Options,
+        /,
     ) -> Network: ...
 
 class Network:

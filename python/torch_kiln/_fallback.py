@@ -52,6 +52,8 @@ def extract(
         return copies[node]
 
     def result(node: Node) -> Node:
+        if isinstance(value_of(node), torch.Tensor) and value_of(node).is_neg():
+            return graph.call_function(torch.resolve_neg, (copy(node),))
         if not floats_as_tensors or not isinstance(value_of(node), torch.SymFloat | float):
             return copy(node)
         return graph.call_function(torch.tensor, (copy(node),), {"dtype": torch.float64, "device": placement.device})

@@ -1,6 +1,7 @@
 """Which tensors share memory, and the functional form of a graph that writes to them."""
 
 import collections
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from torch_kiln import _graphs as graphs
 from torch_kiln._errors import UnsupportedOperatorError
@@ -81,6 +83,17 @@ def view_chain(node: Node) -> list[Node]:
     return chain
 
 
+def written_roots(graph: Graph) -> set[Node]:
+    """The tensors that the graph writes to, directly or through a view."""
+    roots: dict[Node, Node] = {}
+    for write in filter(mutates, graph.nodes):
+        node = write
+        while node not in roots and (base := base_of(node)) is not None:
+            node = base
+        roots[write] = roots.get(node, node)
+    return set(roots.values())
+
+
 def updates_statistics(node: Node) -> bool:
     """Whether the node is a normalization in training mode."""
     switch = _STATISTICS.get(getattr(node.target, "overloadpacket", None))
@@ -95,6 +108,7 @@ def mutates(node: Node) -> bool:
     return graphs.operator_name(node.target) == "higher_order.triton_kernel_wrapper_mutation"
 
 
+@functools.cache
 def functional_twin(target: Any) -> OpOverload | None:
     """The operator that returns what this one writes to its first argument."""
     if not isinstance(target, OpOverload) or target.namespace != "aten":
@@ -131,12 +145,13 @@ def _rename_writes(graph: Graph) -> dict[Node, Node] | None:
     # For each root, the nodes that share its memory, and whether each is the whole of it.
     sharers: dict[Node, dict[Node, bool]] = collections.defaultdict(dict)
     writes = []
+    known: dict[Any, bool] = {}
     for node in graph.nodes:
         base = base_of(node)
         root = roots[node] = node if base is None else roots[base]
         if mutates(node):
             twin = functional_twin(node.target)
-            if twin is None or base is None or not _keeps_type(node, twin):
+            if twin is None or base is None or not _keeps_type(node, twin, known):
                 return None
             group = sharers[root]
             later = [each for each in group if any(position[user] > position[node] for user in each.users)]
@@ -157,12 +172,20 @@ def _rename_writes(graph: Graph) -> dict[Node, Node] | None:
     return {root: node for root, node in current.items() if root.op == "placeholder"}
 
 
-def _keeps_type(node: Node, twin: OpOverload) -> bool:
+def _keeps_type(node: Node, twin: OpOverload, known: dict[Any, bool]) -> bool:
     """`half.add_(single)` and `x.lt_(y)` cast their results, and `x.t_()` changes what x is."""
     if torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
         return False
-    result, expected = graphs.fake_call(twin, node.args, node.kwargs), value_of(node)
-    return isinstance(result, torch.Tensor) and result.dtype == expected.dtype
+
+    def kind(argument: Any) -> Any:
+        value = value_of(argument) if isinstance(argument, Node) else argument
+        return (value.dtype, value.dim() == 0) if isinstance(value, torch.Tensor) else repr(value)
+
+    # A fake call takes milliseconds, and a model repeats the same few.
+    call = (twin, repr(map_aggregate((node.args, node.kwargs), kind)))
+    if call not in known:
+        known[call] = getattr(graphs.fake_call(twin, node.args, node.kwargs), "dtype", None) == value_of(node).dtype
+    return known[call]
 
 
 def _retrace(graph: Graph, mode: FakeTensorMode) -> tuple[Graph, dict[Node, Node]]:

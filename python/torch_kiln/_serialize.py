@@ -154,7 +154,11 @@ class Serializer:
     def _result(self, node: Node, value: Any, written: dict[str, Any]) -> Any:
         if isinstance(value, torch.Tensor):
             shape = [self._result_size(node, size, written) for size in value.shape]
-            return self._tensor(value, shape)
+            if fits_an_engine(value):
+                return self._tensor(value, shape)
+            # An engine may still read its sizes.
+            written["refusal"] = _objection_to(value)
+            return {"dtype": "bool", "shape": shape, "strides": [0] * len(shape), "offset": 0}
         if isinstance(value, torch.SymFloat) or (isinstance(value, float) and node.op != "placeholder"):
             return {"dtype": "float64", "shape": [], "strides": [], "offset": 0}
         if isinstance(value, SYMBOLIC) or (isinstance(value, int) and node.op != "placeholder"):
@@ -162,7 +166,8 @@ class Serializer:
             size = self._result_size(node, value, written)
             if node.op != "placeholder" and not written["new_sizes"]:
                 # Export has assumed a value for what the node reads from a tensor. It is read, and checked.
-                read = self._sizes.new_symbol(node.name)
+                read = self._sizes.new_symbol(f"{node.name}_{len(self.known)}")
+                self.known.add(read)
                 written["new_sizes"].append(read)
                 written["requirements"].append((("==", read, size), "export assumed this of the data"))
                 size = ("==", read, 1) if is_boolean else read
@@ -200,7 +205,6 @@ class Serializer:
         return original
 
     def _tensor(self, value: torch.Tensor, shape: list[Size]) -> dict[str, Any]:
-        _check_tensor(value)
         *strides, offset = [self._sizes.encode(size) for size in (*value.stride(), value.storage_offset())]
         if not self.known.issuperset(keys_in([*strides, offset])):
             strides, offset = [1] * len(shape), 0
@@ -226,7 +230,8 @@ class Serializer:
         if isinstance(argument, Node):
             value = argument.meta.get(SUBGRAPH, value_of(argument))
             if isinstance(value, torch.Tensor):
-                _check_tensor(value)
+                if not fits_an_engine(value):
+                    raise _RefusalError(_objection_to(value))
                 return {"tensor": self.refs[argument]}
             if travels_as_tensor(argument):
                 return {"float_of": self.refs[argument]}
@@ -274,10 +279,8 @@ def fits_an_engine(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and _short(value.dtype) in _DTYPES
 
 
-def _check_tensor(value: torch.Tensor) -> None:
-    if not fits_an_engine(value):
-        kind = value.dtype if value.layout == torch.strided else value.layout
-        raise _RefusalError(f"engines have no {_short(kind)} tensors")
+def _objection_to(value: torch.Tensor) -> str:
+    return f"engines have no {_short(value.dtype if value.layout == torch.strided else value.layout)} tensors"
 
 
 def _as_declared(parameter: Any, value: Any) -> Any:

@@ -78,8 +78,6 @@ class Division:
         segments = [(segment.in_engine, segment.nodes) for segment in self.partition.segments]
         if not segments or not segments[0][0]:
             segments.insert(0, (True, []))
-        # The first engine checks all of the arguments.
-        segments[0] = (True, self._arguments() + segments[0][1])
         # PyTorch may hold a view of an input that it has read.
         viewed = {
             self.refs[each]
@@ -88,16 +86,22 @@ class Division:
             for each in self.nodes[member].all_input_nodes
             if each.op == "placeholder"
         }
-        for in_engine, members in reversed(segments):
-            own = {member for member in members if self.nodes[member].op != "placeholder"}
+        for position, (in_engine, members) in reversed(list(enumerate(segments))):
+            own = set(members)
             updates = {
                 value: target
                 for value, target in pending.items()
-                if in_engine and value[0] in own and target not in needed | viewed and self.is_on_device(target)
+                if in_engine
+                and value[0] in own
+                and self.is_on_device(target)
+                and not (target in needed or target in viewed)
             }
             pending = {value: target for value, target in pending.items() if value not in updates}
             wanted = sorted(ref for ref in needed | pending.keys() if ref[0] in own and ref not in updates)
-            stages.append(self._engine(members, wanted, updates) if in_engine else self._pytorch(members, wanted))
+            if in_engine:
+                stages.append(self._engine(members, wanted, updates, is_first=position == 0))
+            else:
+                stages.append(self._pytorch(members, wanted))
             needed.update(stages[-1].inputs)
         return stages[::-1], results, pending
 
@@ -106,18 +110,16 @@ class Division:
         value = value_of(self.holders[ref])
         return not isinstance(value, torch.Tensor) or self.placement.of(value.device) == self.placement.device
 
-    def _arguments(self) -> list[int]:
-        return [
-            self.refs[node][0]
-            for node in graphs.placeholders(self.program.graph)
-            if node.meta[SOURCE].role == "argument"
-            and (fits_an_engine(value_of(node)) or isinstance(value_of(node), torch.SymInt))
-            and self.is_on_device(self.refs[node])
-        ]
-
-    def _engine(self, members: list[int], outputs: list[Ref], updates: dict[Ref, Ref]) -> Stage:
+    def _engine(self, members: list[int], outputs: list[Ref], updates: dict[Ref, Ref], *, is_first: bool) -> Stage:
+        """The first engine checks all of the arguments."""
+        taken, measured = [], []
+        for node in graphs.placeholders(self.program.graph) if is_first else ():
+            value, ref = value_of(node), self.refs[node]
+            if node.meta[SOURCE].role == "argument" and isinstance(value, torch.Tensor | torch.SymInt):
+                fits = isinstance(value, torch.SymInt) or (fits_an_engine(value) and self.is_on_device(ref))
+                (taken if fits else measured).append(ref[0])
         written = [(target[0], value) for value, target in updates.items()]
-        network = self._core.convert(members, outputs, written, self._options)
+        network = self._core.convert(taken + members, measured, outputs, written, self._options)
         return Stage(network, [*network.inputs(), *(ref for ref, _ in network.size_inputs())], outputs, updates)
 
     def _pytorch(self, members: list[int], outputs: list[Ref]) -> Stage:

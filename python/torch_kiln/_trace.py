@@ -78,7 +78,7 @@ def tune_for(program: Program, dimensions: Sequence[Dimension]) -> None:
 class Tracer:
     """A module, with an example or an `Input` for each of its tensors."""
 
-    def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any], device: Any) -> None:
+    def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any]) -> None:
         model = getattr(model, "_orig_mod", model)
         if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction) or not callable(model):
             raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not a {type(model)}")
@@ -89,7 +89,7 @@ class Tracer:
         held = [tensor.device for tensor in itertools.chain(self.module.parameters(), self.module.buffers())]
         self._device = max(held or examples or [torch.device("cpu")], key=lambda each: each.type != "cpu")
         # A model may want some of its inputs on the CPU.
-        self._moves_examples = self._device not in examples or device is not None
+        self._moves_examples = self._device not in examples
 
     def usual_sizes(self) -> list[int]:
         """PyTorch cannot tell a dimension of size 1 from one that broadcasts, so these are 2 or more."""

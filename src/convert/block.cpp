@@ -21,6 +21,9 @@ class BlockConverter {
 
   ConvertedBlock convert(const Block& block) {
     for (const int node : block.nodes) roles_.contains(node) ? take_placeholder(node) : convert_node(node);
+    for (const int node : block.measured) {
+      for (int axis = 0; const Sym extent : sizes_of(result_of({node}))) take_size({{node}, axis++}, extent);
+    }
     for (const auto& [placeholder, value] : block.updates) {
       take({placeholder});
       net_.update(position_or_append(converted_.inputs, {placeholder}), driver_.value_of(value));

@@ -9,6 +9,8 @@ namespace kiln {
 struct Block {
   // In the program's order. A placeholder among them is taken and checked even if nothing reads it.
   std::vector<int> nodes;
+  // Placeholders that the engine cannot take, and whose sizes it checks all the same.
+  std::vector<int> measured;
   std::vector<aten::TensorRef> outputs;  // Tensors, integers and booleans.
   // A placeholder, and the value that it holds after the call.
   std::vector<std::pair<int, aten::TensorRef>> updates;

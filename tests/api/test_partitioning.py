@@ -85,8 +85,13 @@ def test_arguments_are_checked_before_pytorch_runs():
 
 
 def test_complex_arguments():
-    inputs = [(torch.randn(n, dtype=torch.cfloat),) for n in (4, 9)]
-    CPU.check(lambda z: (z.abs() * z.shape[0], z * 2), *inputs, dynamic_shapes=DYNAMIC, **PARTIAL)
+    def model(z):
+        return z.conj().imag * 2, z * (2 if z.shape[0] % 2 == 0 else 3), torch.ones(z.shape[0])
+
+    inputs = [(torch.randn(n, dtype=torch.cfloat),) for n in (4, 10)]
+    compiled = CPU.check(model, *inputs, dynamic_shapes=DYNAMIC, **PARTIAL)
+    with pytest.raises(torch_kiln.InputError, match="% 2"):
+        compiled(inputs[0][0][:3])
 
 
 def test_random_operators_draw_as_eagers_do():

@@ -1,5 +1,9 @@
 """The ways into the compiler, and its settings."""
 
+import gc
+import importlib.metadata
+import weakref
+
 import pytest
 import torch
 
@@ -41,6 +45,17 @@ def test_compile_with_ranges(target):
     target.compare(compiled, model, [(torch.randn(n, 3, 4, 4),) for n in (1, 5, 64)])
     assert len(compiled._engines) == 1
     assert not compiled(*target.place((torch.randn(2, 3, 4, 4, requires_grad=True),))).requires_grad
+
+
+def test_the_models_weights_are_not_kept():
+    model = torch.nn.Linear(3, 2)
+    weight = weakref.ref(model.weight.untyped_storage())
+    compiled = torch_kiln.compile(model, inputs=[torch.ones(3)], device="cpu")
+    expected = model(torch.ones(3)).detach()
+    del model
+    gc.collect()
+    assert weight() is None
+    assert_same(compiled(torch.ones(3)), expected)
 
 
 def test_one_example_given_twice_is_two_inputs():
@@ -138,3 +153,11 @@ def test_a_model_on_the_cpu_compiles_for_the_gpu():
     mixed = torch_kiln.compile(model, inputs=[x.cuda(), lengths])(x.cuda(), lengths)
     assert [each.device.type for each in mixed] == ["cuda", "cpu"]
     assert_same(mixed, model(x, lengths))
+
+
+@pytest.mark.skipif(not importlib.metadata.entry_points(name="kiln"), reason="needs the package to be installed")
+def test_torch_compile_finds_the_backend_by_name():
+    model, x = small_network(), torch.randn(2, 3, 4, 4)
+    result = torch.compile(model, backend="kiln", options=CPU.settings)(x)
+    assert not result.requires_grad
+    assert_same(result, model(x))
