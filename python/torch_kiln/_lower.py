@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch_kiln import _core
 from torch_kiln import _graphs as graphs
 from torch_kiln._aliases import split_off_views
+from torch_kiln._assumptions import without_assumptions
 from torch_kiln._decompositions import decomposition_of
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import INSIDE, SOURCE, SUBGRAPH, value_of
@@ -23,7 +24,6 @@ from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
 from torch_kiln._shape_rules import exact_shape_rules, with_true_results
-from torch_kiln._sizes import without_assumptions
 from torch_kiln._tidy import tidy
 
 LoweringPass = Callable[[GraphModule, CompilationSettings], GraphModule]

@@ -10,7 +10,6 @@ from unittest import mock
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
@@ -45,11 +44,6 @@ _MIRRORED = {"GreaterThan": "<=", "StrictGreaterThan": "<"}
 
 class _InexpressibleError(Exception):
     pass
-
-
-def without_assumptions() -> contextlib.AbstractContextManager[Any]:
-    """PyTorch assumes that a symbolic size is 2 or more, and so drops a branch on `n == 1`. Here it leaves a guard."""
-    return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
 def expression_of(value: Any) -> Any:

@@ -12,11 +12,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from torch_kiln import _graphs as graphs
+from torch_kiln._assumptions import without_assumptions
 from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._input import Input
 from torch_kiln._program import Program, from_exported
 from torch_kiln._shape_rules import exact_shape_rules
-from torch_kiln._sizes import expression_of, without_assumptions
+from torch_kiln._sizes import expression_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +107,21 @@ class Tracer:
         for leaf, axes in ranges.items():
             shapes[leaves[leaf]] = axes
         args, kwargs = self._structure.unflatten(leaves)
-        with torch.no_grad(), without_assumptions(), exact_shape_rules(), _writing_assigned_buffers(self.module):
+
+        def state_ranges(_module: Any, *inputs: Any) -> None:
+            """Export itself applies them only once the trace is over."""
+            traced = pytree.tree_leaves(inputs)
+            for each in self.dimensions:
+                torch._check(traced[each.leaf].shape[each.axis] >= each.low)
+                torch._check(traced[each.leaf].shape[each.axis] <= each.high)
+
+        with (
+            torch.no_grad(),
+            without_assumptions(),
+            exact_shape_rules(),
+            _writing_assigned_buffers(self.module),
+            self.module.register_forward_pre_hook(state_ranges, prepend=True, with_kwargs=True),
+        ):
             exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
             _guard_squeezes(exported)
         return exported

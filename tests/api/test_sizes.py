@@ -42,6 +42,16 @@ def test_the_module_and_its_ranges_govern(model, variants):
             compiled(torch.randn(size, 3))
 
 
+def test_a_slice_that_may_be_clipped_waits_for_nothing():
+    def model(x):
+        parts = x[:4], x[-3:], x[2:-1], x[1::3], x.new_ones(6, 3).cumsum(0)[: x.shape[0]]
+        return [part * 2 for part in parts]
+
+    compiled = torch_kiln.compile(model, inputs=[rows(1, 8, 20)], device="cpu")
+    CPU.compare(compiled, model, [(torch.randn(n, 3),) for n in range(1, 21)])
+    assert not any("read_size" in str(network) for network in compiled._networks)
+
+
 def test_too_many_variants_are_refused():
     with pytest.raises(torch_kiln.UnsupportedOperatorError, match="more than 8 different paths"):
         torch_kiln.compile(lambda x: x * int(x.shape[0]), inputs=[rows(1, 8, 64)], device="cpu")
