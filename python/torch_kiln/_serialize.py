@@ -143,9 +143,11 @@ class Serializer:
             written.update(argument_names=list(arguments), arguments=list(arguments.values()))
         except _RefusalError as refusal:
             written["refusal"] = str(refusal)
-        for value in values:
+        for value, used in zip(values, written["used"], strict=True):
+            # Beside its tensors, an operator may give sizes and a random state for its backward pass.
+            is_spare = not used and len(values) > 1 and not fits_an_engine(value)
             try:
-                written["results"].append(self._result(node, value, written))
+                written["results"].append(None if is_spare else self._result(node, value, written))
             except _RefusalError as refusal:
                 written["results"].append(None)
                 written["refusal"] = str(refusal)

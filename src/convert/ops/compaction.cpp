@@ -119,6 +119,26 @@ Tensor count_bins(const Call& c) {
   return scatter_along(zeros, 0, c.checked(bins, zeros, 0), weights.broadcast(bins.shape()), Add);
 }
 
+Tensor histogram(const Call& c) {
+  const Tensor x = c.tensor().flattened().to(is_float(c.dtype()) ? compute_type(c.dtype()) : DType::I64);
+  const Sym bins = c.size("bins");
+  Tensor low = c.operand("min", x.dtype());
+  Tensor high = c.operand("max", x.dtype());
+  if (c.real("min") == c.real("max")) {
+    low = x.reduce(Min, {0});
+    high = x.reduce(Max, {0});
+    const Tensor is_finite = ~(is_nan(low) | is_infinite(low) | is_infinite(high));
+    c.net.assert_all((is_finite | c.full({}, equal(x.count(), 0), DType::Bool)).value(),
+                     c.about("the range must be finite"));
+    const Tensor margin = eq(low, high).to(x.dtype());
+    low = low - margin;
+    high = high + margin;
+  }
+  const Index bin = clamped_index((x - low) * bins / (high - low), bins);
+  return scatter_along(c.full({bins}, 0, DType::I64), 0, bin, c.full(x.shape(), 1, DType::I64), Add,
+                       (x >= low) & (x <= high));
+}
+
 }  // namespace
 
 Tensors coordinates_of_true(const Call& c, Tensor mask) {
@@ -134,6 +154,7 @@ void add_compaction(Table& table) {
   table.add("_unique2 unique_dim unique_consecutive", unique);
   table.add("repeat_interleave.Tensor", [](const Call& c) { return repeated_positions(c, c.tensor()); });
   table.add("repeat_interleave.self_Tensor repeat_interleave.self_int", repeat_interleave);
+  table.add("histc", histogram);
   table.add("bincount", count_bins);
 }
 

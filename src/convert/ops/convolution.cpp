@@ -140,8 +140,7 @@ Tensor columns_to_image(const Call& c) {
 }  // namespace
 
 void add_convolutions(Table& table) {
-  table.add("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
-            convolution);
+  table.add("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", convolution);
   table.add("im2col", image_to_columns);
   table.add("col2im", columns_to_image);
 }

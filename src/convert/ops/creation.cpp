@@ -83,7 +83,7 @@ void add_creation(Table& table) {
   table.add("tril", triangle<false>);
 
   table.add(
-      "to _to_copy type_as clone contiguous alias alias_copy detach detach_copy lift_fresh lift_fresh_copy positive "
+      "to _to_copy type_as clone contiguous alias alias_copy detach detach_copy lift_fresh_copy positive "
       "resolve_conj resolve_neg prims::convert_element_type prims::view_of prims::clone",
       [](const Call& c) { return c.tensor(); });
   table.add("copy", [](const Call& c) {

@@ -30,6 +30,14 @@ Tensor add_batch_of_products(const Call& c) {
                     product(a.transpose(0, 1).reshape({a.size(1), depth}), c.tensor(2).reshape({depth, c.shape()[1]})));
 }
 
+Tensor bilinear(const Call& c) {
+  const Tensor weight = c.tensor("weight");
+  const Tensor rows = linear(c.tensor(1), weight.reshape({weight.count({0, 1}), weight.size(2)}), {});
+  const Tensor parts = rows.reshape(concatenated(c.shape(), {weight.size(1)})).widened() * c.widened().unsqueeze(-2);
+  const Tensor total = parts.sum({parts.rank() - 1}).select(-1, 0);
+  return c.has("bias") ? total + c.widened("bias") : total;
+}
+
 Tensor cross(const Call& c) {
   const int axis = c.axis("dim");
   const auto turned = [&](Key key, int steps) {
@@ -71,6 +79,7 @@ void add_matmul(Table& table) {
   });
   table.add("addmm addmv baddbmm", add_product);
   table.add("addbmm", add_batch_of_products);
+  table.add("bilinear", bilinear);
   table.add("outer", [](const Call& c) { return c.widened(0).unsqueeze(1) * c.widened(1); });
   table.add("linalg_cross", cross);
 }

@@ -36,6 +36,20 @@ Tensor sign_bit(const Call& c) {
   return (is_float(x.dtype()) ? map(Copysign, {1, x}) : x) < 0;
 }
 
+// Winitzki's approximation is within 0.4%, and each of Halley's steps triples the digits that are right.
+Tensor inverse_erf(const Call& c) {
+  constexpr double kShape = 0.147;
+  const Tensor y = abs(c.widened());
+  const Tensor spread = log1p(-y) + log1p(y);
+  const Tensor middle = 2 / (std::numbers::pi * kShape) + spread / 2;
+  Tensor x = where(y < 0.1, y / (2 * std::numbers::inv_sqrtpi), sqrt(sqrt(middle * middle - spread / kShape) - middle));
+  for (int step = 0; step < (y.dtype() == DType::F64 ? 4 : 2); ++step) {
+    const Tensor excess = where(y < 0.5, map(Erf, {x}) - y, (1 - y) - map(Erfc, {x}));
+    x = x - excess / (2 * std::numbers::inv_sqrtpi * exp(-x * x) + x * excess);
+  }
+  return map(Copysign, {where(eq(y, 1), kInfinity, x), c.widened()});
+}
+
 double largest_finite(DType type) {
   if (is_half(type)) return type == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
   return type == DType::F32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
@@ -78,6 +92,7 @@ void add_unary(Table& table) {
   table.add("atanh prims::atanh", unary<Atanh>);
   table.add("erf prims::erf", unary<Erf>);
   table.add("erfc prims::erfc", unary<Erfc>);
+  table.add("erfinv prims::erf_inv", inverse_erf);
   table.add("lgamma prims::lgamma", unary<Lgamma>);
 
   table.add("floor prims::floor", rounded<Floor>);
@@ -93,7 +108,7 @@ void add_unary(Table& table) {
   table.add("deg2rad", [](const Call& c) { return c.widened() * (std::numbers::pi / 180); });
   table.add("rad2deg", [](const Call& c) { return c.widened() * (180 / std::numbers::pi); });
   table.add("sign sgn prims::sign", sign);
-  table.add("signbit prims::signbit", sign_bit);
+  table.add("signbit", sign_bit);
   table.add("logical_not", [](const Call& c) { return ~c.operand(0, DType::Bool); });
   table.add("isnan", [](const Call& c) { return is_nan(c.tensor()); });
   table.add("isinf", [](const Call& c) { return is_infinite(c.tensor()); });

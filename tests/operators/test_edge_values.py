@@ -1,0 +1,150 @@
+"""Types, special values and ties."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+from harness import assert_same
+
+T, D = torch.tensor, Dim.DYNAMIC
+INF, NAN = torch.inf, torch.nan
+SPECIAL = T([-2.5, -1.0, -0.5, -0.0, 0.0, 0.5, 1.0, 1.5, 2.5, 100.0, -100.0, 3e9, -1e30, INF, -INF, NAN])
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+UNARY = ["abs", "neg", "sign", "signbit", "ceil", "floor", "trunc", "round", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erfinv", "sigmoid", "square", "logical_not", "bitwise_not", "isnan", "isinf", "isfinite", "nan_to_num", "deg2rad", "relu"]
+
+
+def accepted(functions, *args):
+    """Those that eager has for these arguments."""
+
+    def accepts(function):
+        try:
+            function(*args)
+        except (RuntimeError, NotImplementedError):
+            return False
+        return True
+
+    return [function for function in functions if accepts(function)]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32], ids=str
+)
+def test_unary_operators(target, dtype):
+    x = (SPECIAL if dtype.is_floating_point else T([0, 1, -1, 2, -7, 20, 127, -128])).to(dtype)
+    functions = accepted([getattr(torch, name) for name in UNARY], x)
+    target.check(lambda x: {each.__name__: each(x) for each in functions}, (x,), (x[:3],), dynamic_shapes=({0: D},))
+
+
+def test_activations(target):
+    functions = (F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.hardswish, F.hardsigmoid, F.relu6, F.leaky_relu)
+    target.check(lambda x: {each.__name__: each(x) for each in functions}, (SPECIAL,))
+
+
+def test_trunc_keeps_every_type_and_the_sign_of_zero(target):
+    def truncated(x, n):
+        floats = [x.to(dtype).trunc() for dtype in FLOATS]
+        return floats, [each[:-1].signbit() for each in floats], [n.to(dtype).trunc() for dtype in INTEGERS]
+
+    target.check(truncated, (SPECIAL, T([0, -3, 2**53 + 1])))
+
+
+def test_promotion_between_tensors_and_numbers(target):
+    dtypes = (torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.bfloat16)
+
+    def mixed(x):
+        tensors = [x.to(dtype) for dtype in dtypes]
+        others = [*tensors, *(x[3].to(dtype) for dtype in (torch.int64, torch.float64)), True, 3, 2.5]
+        return torch.stack([(a < b) for a, b in itertools.product(tensors, others)]), [tensors[1] * b for b in others]
+
+    target.check(mixed, (T([0, 1, 2, 3, -1, 127, 200, 2049]),))
+
+
+def test_a_number_is_not_rounded_to_half_precision(target):
+    target.check(lambda x: (x * 1e5, x / 1e5 * 3e4, x * T(1e5)), (T([1e-3, 0.5, 300.0]).half(),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_division_rounds_as_pytorch_does(target, dtype):
+    def divided(a, b):
+        return a // b, a % b, torch.fmod(a, b), torch.div(a, b, rounding_mode="trunc")
+
+    numbers = T([-7.0, -2, -1, 0.1, 1, 3, 7, 0, INF, NAN]) if dtype.is_floating_point else T([-7, -2, -1, 3, 2**62 + 1])
+    target.check(divided, (numbers[:, None].clone(), numbers))
+
+
+def test_integer_division_by_zero_gives_zero(target):
+    args = T([5, -5, 0]), T([0, 0, 0])
+    for result in target.compile(lambda a, b: (a // b, a % b, torch.fmod(a, b)), args)(*target.place(args)):
+        assert result.tolist() == [0, 0, 0]
+
+
+def test_any_and_all(target):
+    def reduced(x):
+        tensors = (x, x != 0, (x != 0).to(torch.uint8))
+        forms = ({}, {"dim": 1}, {"dim": -1, "keepdim": True}, {"dim": (0, 1)}, {"dim": ()})
+        return [torch.any(each, **form) for each in tensors for form in forms], x.all(1), x.sum().any(0)
+
+    runs = [T([[0.0, -0.0, 0], [0, NAN, 0], [1e-30, 1, 1]]), torch.zeros(2, 0), torch.zeros(0, 3), torch.eye(3, 2000)]
+    target.check(reduced, *((x,) for x in runs), dynamic_shapes=({0: D, 1: D},))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int64], ids=str)
+def test_extremes_take_the_first_of_ties_and_prefer_nan(target, dtype):
+    def extremes(x):
+        return x.argmax(1), x.argmin(1), x.argmax(), x.argmin(0, keepdim=True), *x.max(1), *x.min(0), *x.cummax(1)
+
+    ties = T([[1.0, 3, 3, 1], [-INF, -INF, -INF, -INF], [0, NAN, INF, NAN], [-0.0, 0, -0.0, 0]])
+    runs = [ties, ties[:1, :1], torch.randint(5, (3, 3000))]
+    target.check(extremes, *((x.to(dtype),) for x in runs), dynamic_shapes=({0: D, 1: D},))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32, torch.uint8], ids=str)
+def test_sort_and_topk_are_stable_and_put_nan_last(target, dtype):
+    def ordered(x, k):
+        return *x.sort(), x.argsort(descending=True), *x.topk(k.shape[0]), *x.topk(k.shape[0], largest=False)
+
+    def reference(x, k):
+        up, down = (x.sort(stable=True, descending=descending) for descending in (False, True))
+        return *up, down.indices, *(part[:, : len(k)] for part in (*down, *up))
+
+    special = torch.stack([SPECIAL, -SPECIAL]).repeat(1, 2)
+    lengths = [(special, 9), (special[:, :1], 1), (special, 0), (torch.randint(50, (2, 4100)), 4000)]
+    runs = [(x.to(dtype), torch.empty(k)) for x, k in lengths]
+    target.compare(target.compile(ordered, runs[0], dynamic_shapes=({1: D}, {0: D})), reference, runs)
+
+
+def test_max_pool_with_infinities_and_nan(target):
+    x = T([[[-INF, -INF, -INF, 1.0, 1, NAN, NAN, 2, -INF]]])
+    target.check(lambda x: F.max_pool1d(x, 3, 2, 1, return_indices=True), (x,))
+
+
+def test_rows_that_are_masked_whole(target):
+    def masked(x, mask):
+        hidden = x.masked_fill(~mask, -INF)
+        return hidden.softmax(-1), hidden.logsumexp(-1), F.scaled_dot_product_attention(x, x, x, mask)
+
+    target.check(masked, (torch.randn(1, 2, 3, 3), T([[1, 0, 1], [0, 0, 0], [1, 1, 1]]).bool()))
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_padding_by_symbolic_amounts_of_either_sign(target, mode):
+    def padded(x, y):
+        return F.pad(x, (y.shape[0] - 4, 2, -1, 5 - y.shape[0]), mode)
+
+    # Export guards on the sign of each amount, so each engine keeps to one pair of signs.
+    for first, second in ((2, 3), (7, 6)):
+        runs = (torch.randn(2, 3, 9, 8), torch.empty(first)), (torch.randn(2, 3, 11, 12), torch.empty(second))
+        target.check(padded, *runs, dynamic_shapes=({2: D, 3: D}, {0: D}))
+
+
+def test_new_memory_is_zero(target):
+    def fresh(x):
+        return x.new_empty(3), torch.ops.aten.resize(x, [4])
+
+    assert_same(
+        target.compile(fresh, (torch.ones(2),))(target.place(torch.ones(2))), (torch.zeros(3), T([1.0, 1, 0, 0]))
+    )
