@@ -61,6 +61,8 @@ TEST_F(Graphs, PatchOnlyTheKernelsWhosePointersMoved) {
   const auto engine = writer.build();
   Invocation first({Numbers{1, 2}});
   engine->run(first.call);
+  start = counts;
+  engine->run(first.call);
   engine->run(first.call);
   EXPECT_EQ(since_start(&Counts::patches), 0);
 
@@ -73,10 +75,41 @@ TEST_F(Graphs, PatchOnlyTheKernelsWhosePointersMoved) {
   EXPECT_EQ(since_start(&Counts::direct_launches), 0);
 }
 
-TEST_F(Graphs, ServeNewSizesWithOneGraphAndStayBounded) {
+TEST_F(Graphs, FollowANewSizeThatFewKernelsUse) {
+  const Sym k = Sym::size("k", {0, 100}, 1);
+  writer.plan.size_inputs = {k};
+  writer.add(n, "p(0)[i] += n(1)", {output(), k});
+  const auto engine = writer.build();
+  Invocation invocation({Numbers{1, 2}}, {0});
+  engine->run(invocation.call);
+  start = counts;
+  for (int64_t value = 1; value <= 50; ++value) {
+    invocation.size_inputs[0] = value;
+    engine->run(invocation.call);
+    EXPECT_EQ(invocation.output, (Numbers{3 + value, 5 + value}));
+  }
+  EXPECT_EQ(since_start(&Counts::instantiations), 1);
+  EXPECT_EQ(since_start(&Counts::graph_launches), 50);
+}
+
+TEST_F(Graphs, CatchUpWithSizesThatWereLaunchedDirectly) {
+  const auto engine = writer.build();
+  for (const size_t size : {300, 7, 150}) {
+    const Invocation invocation({Numbers(size, 1)});
+    for (int round = 0; round < 3; ++round) {
+      invocation.inputs[0].storage->assign(size, round);
+      engine->run(invocation.call);
+      EXPECT_EQ(invocation.output, Numbers(size, (2 * round) + 1));
+    }
+  }
+  EXPECT_EQ(since_start(&Counts::instantiations), 1);
+  EXPECT_EQ(since_start(&Counts::graph_launches), 6);
+}
+
+TEST_F(Graphs, AreNotBuiltForPassingSizesAndStayBounded) {
   const auto engine = writer.build();
   for (size_t size = 200; size > 0; --size) EXPECT_EQ(run(*engine, {Numbers(size, 1)}), Numbers(size, 3));
-  EXPECT_EQ(since_start(&Counts::instantiations), 1);
+  EXPECT_EQ(since_start(&Counts::instantiations), 0);
   const long allocations = counts.allocations;
   for (size_t call = 0; call < 1000; ++call) {
     const size_t size = 1 + (call * 7 % 40);
@@ -100,6 +133,7 @@ TEST_F(Graphs, KeepOneForEachSizeThatComesBack) {
   start = counts;
   alternate();
   EXPECT_EQ(since_start(&Counts::patches) + since_start(&Counts::instantiations), 0);
+  EXPECT_EQ(since_start(&Counts::graph_launches), 6);
   EXPECT_EQ(small.output, Numbers(2, 3));
 }
 

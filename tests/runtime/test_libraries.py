@@ -29,7 +29,9 @@ class Block(nn.Module):
 
 def check(library, model, shape, batches, dtype, **settings):
     model = model.to(dtype)
-    runs = [torch.randint(-1, 2, (batch, *shape)).to(dtype) for batch in batches]
+    runs = [
+        torch.randint(-1, 2, (batch, *shape)).to(dtype) for batch in batches for _ in range(3)
+    ]  # Direct, captured, replayed.
     compiled = GPU.compile(model, runs[:1], dynamic_shapes=[{0: Dim.DYNAMIC}], **settings)
     exact = copy.deepcopy(model).double().cuda()
     for x in GPU.place(runs):
@@ -51,6 +53,13 @@ def test_matrix_products(dtype, bias, residual, relu):
 def test_convolutions(dtype, bias, residual, relu):
     layer = nn.Conv2d(256, 256, 3, padding=1, bias=bias)
     check("cuDNN", Block(layer, residual, relu), [256, 14, 14], [64, 61, 1, 64], dtype)
+
+
+def test_a_chain_of_convolutions_returns_to_an_earlier_size():
+    """The kernels' cluster shapes and the workspace differ between the sizes."""
+    windows = [(256, 512, 1), (512, 512, 3, 2, 1), (512, 2048, 1), (2048, 512, 1), (512, 512, 3, 1, 1)]
+    chain = nn.Sequential(*(layer for window in windows for layer in (nn.Conv2d(*window), nn.ReLU())))
+    check("cuDNN", Block(chain), [256, 14, 14], [64, 24, 64, 3, 128, 64], torch.float16)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

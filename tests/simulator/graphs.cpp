@@ -1,5 +1,4 @@
 // Streams, events and graphs. Work runs as soon as it is submitted, so there is never anything to wait for.
-#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <utility>
@@ -53,12 +52,6 @@ void perform(const Operation& operation) {
                               },
                               [](const Fill& fill) { std::memset(fill.address, fill.value, fill.bytes); }},
              operation);
-}
-
-// The kind of a node and of the edge into it, which an update cannot change.
-int topology_of(const CUgraphNode_st& node) {
-  const auto* launch = std::get_if<Launch>(&node.operation);
-  return launch != nullptr ? static_cast<int>(launch->programmatic) : -1;
 }
 
 }  // namespace
@@ -158,9 +151,6 @@ CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, 
 CUresult cuGraphDestroy(CUgraph graph) {
   return serve([&] { delete graph; });
 }
-CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* /*nodes*/, size_t* count) {
-  return serve([&] { *count = graph->nodes.size(); });
-}
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
   return serve([&] {
@@ -187,19 +177,11 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   });
 }
 
-CUresult cuGraphExecUpdate(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo* /*outcome*/) {
-  return serve([&] {
-    require(std::ranges::equal(executable->graph.nodes, graph->nodes, {}, topology_of, topology_of),
-            CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE, "the topology changed");
-    executable->graph.nodes = graph->nodes;
-    ++counts.updates;
-  });
-}
-
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* to) {
   return serve([&] {
-    require(node != nullptr && node->graph_id == executable->graph.id && topology_of(*node) >= 0,
-            CUDA_ERROR_INVALID_VALUE, "not a kernel of the graph that was instantiated");
+    require(
+        node != nullptr && node->graph_id == executable->graph.id && std::holds_alternative<Launch>(node->operation),
+        CUDA_ERROR_INVALID_VALUE, "not a kernel of the graph that was instantiated");
     auto& launch = std::get<Launch>(executable->graph.nodes[node->position].operation);
     launch = Launch(*to, launch.programmatic);
     ++counts.patches;

@@ -78,7 +78,7 @@ void require_relaxed_during_captures();
 // What the runtime asked of the driver, for tests to read through kiln_simulator_counts().
 struct Counts {
   long allocations, live_allocations, direct_launches, programmatic_launches;
-  long instantiations, live_graphs, updates, patches, graph_launches, stream_waits;
+  long instantiations, live_graphs, patches, graph_launches, stream_waits;
 };
 extern Counts counts;
 

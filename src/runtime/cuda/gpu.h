@@ -55,12 +55,10 @@ struct Driver {
   KILN_IMPORT(cuStreamEndCapture);
   KILN_IMPORT(cuStreamGetCaptureInfo);
   KILN_IMPORT(cuGraphDestroy);
-  KILN_IMPORT(cuGraphGetNodes);
   KILN_IMPORT(cuGraphInstantiateWithFlags);
   KILN_IMPORT(cuGraphUpload);
   KILN_IMPORT(cuGraphLaunch);
   KILN_IMPORT(cuGraphExecDestroy);
-  KILN_IMPORT(cuGraphExecUpdate);
   KILN_IMPORT(cuGraphExecKernelNodeSetParams);
   KILN_IMPORT(cuUserObjectCreate);
   KILN_IMPORT(cuGraphRetainUserObject);

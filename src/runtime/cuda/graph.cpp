@@ -35,75 +35,66 @@ void Graph::retarget(const std::vector<Choice>& choices) {
   auto choice = choices.begin();
   for (Segment& segment : segments_) {
     for (Node& node : segment.nodes) {
-      segment.stale |= node.choice.library != choice->library;
+      segment.library_changed |= node.choice.library != choice->library;
       node.choice = *choice++;
     }
   }
 }
 
 // Returns whether any changed.
-bool Graph::take_words(Node& node, const Frame& frame) {
+bool Graph::take_words(Node& node, Segment& segment, const Frame& frame) {
   int64_t difference = 0;
   for (size_t i = 0; i < node.words.size(); ++i) {
     const int64_t word = frame(node.choice.launch->words[i]);
     difference |= word ^ node.words[i];
     node.words[i] = word;
   }
-  return difference != 0;
+  if (difference == 0) return false;
+  segment.library_changed |= node.choice.library != nullptr;
+  if (!std::exchange(node.outdated, true)) segment.outdated.push_back(&node);
+  return true;
 }
 
-void Graph::refresh(Segment& segment, bool all_nodes, const GraphContext& context) {
-  segment.stale |= segment.has_library && segment.workspace != context.launcher.workspace();
-  const auto visit = [&](Node& node) {
-    if (!take_words(node, context.frame) || segment.stale) return;
-    if (node.choice.library) {
-      segment.stale = true;
-    } else {
-      context.launcher.patch(segment.executable.get(), node.handle, *node.choice.launch);
-    }
-  };
+// Whether this call is so like the last one that the graph should serve it.
+bool Graph::has_settled(Segment& segment, bool all_nodes, const GraphContext& context) {
+  size_t resized = 0;
   if (all_nodes) {
-    for (Node& node : segment.nodes) visit(node);
+    for (Node& node : segment.nodes) resized += take_words(node, segment, context.frame) ? 1 : 0;
   } else {
-    for (Node* node : segment.movable) visit(*node);
+    for (Node* node : segment.movable) take_words(*node, segment, context.frame);
   }
-  if (segment.stale) capture(segment, context);
+  const std::byte* workspace = segment.has_library ? context.launcher.workspace() : nullptr;
+  segment.library_changed |= std::exchange(segment.workspace, workspace) != workspace;
+  if (!std::exchange(segment.library_changed, false)) return 2 * resized <= segment.nodes.size();
+  segment.executable.reset();
+  return false;
 }
 
-void Graph::capture(Segment& segment, const GraphContext& context) {
-  const Gpu& gpu = context.gpu;
-  std::vector<CUgraphNode> handles;
-  std::vector<size_t> kernel_positions;
-  auto captured = gpu.capture(context.capture_stream, [&] {
-    for (const Choice* previous = nullptr; const Node& node : segment.nodes) {
-      context.launcher.launch(node.choice, std::exchange(previous, &node.choice), context.capture_stream);
-      const CaptureState state = node.choice.library ? CaptureState{} : gpu.capture_state(context.capture_stream);
-      handles.push_back(state.last_node);
-      if (node.choice.library || !segment.has_library) continue;
-      gpu.check(gpu.cuGraphGetNodes(state.graph, nullptr, &kernel_positions.emplace_back()), "inspect a graph");
-    }
-  });
-  segment.stale = false;
-  segment.workspace = context.launcher.workspace();
-
-  // Updating costs a fraction of instantiating. It pairs nodes by position, so ours must be where they were.
-  CUgraphExecUpdateResultInfo outcome{};
-  if (segment.executable && kernel_positions == segment.kernel_positions &&
-      gpu.cuGraphExecUpdate(segment.executable.get(), captured.get(), &outcome) == CUDA_SUCCESS) {
-    return;
+void Graph::catch_up(Segment& segment, const GraphContext& context) {
+  for (Node* node : segment.outdated) {
+    if (segment.executable) context.launcher.patch(segment.executable.get(), node->handle, *node->choice.launch);
+    node->outdated = false;
   }
-  segment.executable = gpu.instantiate(captured.get());
-  segment.original = std::move(captured);
-  segment.kernel_positions = std::move(kernel_positions);
-  for (size_t i = 0; i < handles.size(); ++i) segment.nodes[i].handle = handles[i];
+  segment.outdated.clear();
+  if (segment.executable) return;
+  segment.original = context.gpu.capture(context.capture_stream,
+                                         [&] { launch_directly(segment, context, context.capture_stream, true); });
+  segment.executable = context.gpu.instantiate(segment.original.get());
+}
+
+void Graph::launch_directly(Segment& segment, const GraphContext& context, CUstream stream, bool is_capture) {
+  for (const Choice* previous = nullptr; Node& node : segment.nodes) {
+    context.launcher.launch(node.choice, std::exchange(previous, &node.choice), stream);
+    if (is_capture) node.handle = context.gpu.capture_state(stream).last_node;
+  }
 }
 
 void Graph::launch(const GraphContext& context, CUstream stream) {
   for (Segment& segment : segments_) {
-    if (segment.direct) {
-      for (const Node& node : segment.nodes) context.launcher.launch(node.choice, nullptr, stream);
+    if (segment.direct || !has_settled(segment, generation_ != context.frame.generation, context)) {
+      launch_directly(segment, context, stream, false);
     } else {
-      refresh(segment, generation_ != context.frame.generation, context);
+      catch_up(segment, context);
       context.gpu.check(context.gpu.cuGraphLaunch(segment.executable.get(), stream), "launch a graph");
     }
   }
@@ -142,11 +133,10 @@ GraphCache::Entry& GraphCache::find(const Sequence& sequence, const GraphContext
   Entry& entry = make_room(seen_before);
   entry.sizes = sizes_;
   entry.hash = hash;
-  entry.repeated = seen_before;
   return entry;
 }
 
-// Sizes that come once share a graph, which is patched. Those that come back earn their own, while there is room.
+// Sizes that come once share an entry. Those that come back earn their own, while there is room.
 GraphCache::Entry& GraphCache::make_room(bool seen_before) {
   const auto worth = [](const auto& entry) { return std::pair(entry->repeated, entry->last_use); };
   Entry* alike = nullptr;
@@ -157,10 +147,11 @@ GraphCache::Entry& GraphCache::make_room(bool seen_before) {
   const bool full = entries_.size() == kMaxGraphs;
   if (alike != nullptr && (full || (!alike->repeated && !seen_before))) {
     alike->graph.retarget(choices_);
+    alike->repeated = false;
     return *alike;
   }
   if (full) entries_.erase(std::ranges::min_element(entries_, {}, [](const auto& entry) { return entry->last_use; }));
-  return *entries_.emplace_back(std::make_unique<Entry>(Entry{Graph(choices_)}));
+  return *entries_.emplace_back(std::make_unique<Entry>(Entry{.graph = Graph(choices_), .repeated = seen_before}));
 }
 
 }  // namespace kiln::runtime::cuda

@@ -1,4 +1,8 @@
 // A list of launches as CUDA graphs, which follow the frame's sizes and addresses.
+//
+// Patching a node costs about as much as launching it, and the GPU idles meanwhile. So a call that differs much from
+// the one before is launched directly, and the graph catches up once calls settle. Graphs are never updated as a whole:
+// cuGraphExecUpdate does not carry over the cluster shapes of the libraries' kernels.
 #pragma once
 
 #include "runtime/cuda/launcher.h"
@@ -26,7 +30,8 @@ class Graph {
  private:
   struct Node {
     Choice choice;
-    std::vector<int64_t> words;  // As the graph holds them.
+    std::vector<int64_t> words;  // Those of the last call.
+    bool outdated = false;       // The graph holds other words.
     CUgraphNode handle = nullptr;
   };
   // A library's nodes cannot be patched, so a call on addresses that keep changing is a direct segment of its own.
@@ -34,17 +39,18 @@ class Graph {
     bool direct = false;
     std::vector<Node> nodes;
     std::vector<Node*> movable;  // Those that use an input or output.
+    std::vector<Node*> outdated;
     bool has_library = false;
-    bool stale = true;
+    bool library_changed = false;  // Since the last call.
     const std::byte* workspace = nullptr;
     Owned<CUgraph> original;  // The executable knows its nodes by their handles in here.
     Owned<CUgraphExec> executable;
-    std::vector<size_t> kernel_positions;  // Of our kernels among the original's nodes.
   };
 
-  static bool take_words(Node& node, const Frame& frame);
-  static void refresh(Segment& segment, bool all_nodes, const GraphContext& context);
-  static void capture(Segment& segment, const GraphContext& context);
+  static bool take_words(Node& node, Segment& segment, const Frame& frame);
+  static bool has_settled(Segment& segment, bool all_nodes, const GraphContext& context);
+  static void catch_up(Segment& segment, const GraphContext& context);
+  static void launch_directly(Segment& segment, const GraphContext& context, CUstream stream, bool is_capture);
 
   std::vector<const Launch*> launches_;
   std::vector<Segment> segments_;
