@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import Target
 from torch.export import Dim
+
+from harness import Target
 
 pytestmark = pytest.mark.pretrained
 EXAMPLE = Path(__file__).parents[1] / "examples/rank_sentences.py"

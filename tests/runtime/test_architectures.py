@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CPU
 from torch import nn
 from torch.export import Dim
+
+from harness import CPU
 
 
 class EveryTemplate(nn.Module):

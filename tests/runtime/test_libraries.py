@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from harness import Target, assert_same
 from torch import nn
 from torch.export import Dim
 
 import torch_kiln
+from harness import Target, assert_same
 
 pytestmark = pytest.mark.gpu
 GPU = Target("cuda")

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from harness import CPU, assert_same
 
 import torch_kiln
+from harness import CPU, assert_same
 
 
 def test_no_compiler(monkeypatch):

@@ -52,8 +52,9 @@ const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "the simulator'
 // The program's name must be that of its kernel.
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* name, int /*header_count*/,
                                const char* const* /*headers*/, const char* const* /*header_names*/) {
-  *program =
-      new _nvrtcProgram{{name, kiln::text("{}#line 1\n{}\nnamespace kiln {{}}\nusing namespace kiln;\nKILN_SIMULATOR_ENTRY({})\n", kPreamble, source, name)}};
+  *program = new _nvrtcProgram{
+      {name, kiln::text("{}#line 1\n{}\nnamespace kiln {{}}\nusing namespace kiln;\nKILN_SIMULATOR_ENTRY({})\n",
+                        kPreamble, source, name)}};
   return NVRTC_SUCCESS;
 }
 
