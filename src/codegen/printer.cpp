@@ -79,12 +79,12 @@ std::string Printer::function(std::string_view signature, const std::function<vo
               checks_ ? "  Failure failure{};\n" : "", code_);
 }
 
-void Printer::block(const std::string& head, const std::function<void()>& body) {
+void Printer::block(const std::string& head, const std::function<void()>& body, std::string_view after) {
   line("{} {{", head);
   scopes_.emplace_back();
   body();
   scopes_.pop_back();
-  line("}}");
+  line("}}{}", after);
 }
 
 template <class Key>
@@ -196,7 +196,39 @@ std::string Printer::condition(Sym expression) {
   }
 }
 
+void Printer::approximate_for(const Store& store) {
+  using enum ScalarOp;
+  // A step would turn a tiny error into a whole one.
+  approximates_ =
+      is_half(store.place->dtype) && std::ranges::none_of(collect({store.value}, Kind::Apply), [](Expr apply) {
+        const bool to_integer = apply->op == Cast && !is_float(apply->dtype) && is_float(apply->operands[0]->dtype);
+        return to_integer || contains(std::array{Floor, Ceil, Trunc, Round, Rem, Eq, Ne}, apply->op);
+      });
+}
+
+std::optional<std::string> Printer::approximation(Expr expression) {
+  // The x of 1 + function(x).
+  const auto inside = [](Expr sum, ScalarOp function) -> Expr {
+    for (int side = 0; side < 2 && sum->kind == Kind::Apply && sum->op == ScalarOp::Add; ++side) {
+      const Expr other = sum->operands[1 - side];
+      const bool is_one = sum->operands[side]->kind == Kind::Literal && sum->operands[side]->literal.real == 1;
+      if (is_one && other->kind == Kind::Apply && other->op == function) return other->operands[0];
+    }
+    return nullptr;
+  };
+  if (!approximates_ || expression->dtype != DType::F32) return std::nullopt;
+  if (const Expr x = inside(expression, ScalarOp::Erf)) return text("one_plus_erf({})", value(x));
+  if (expression->op != ScalarOp::Div) return std::nullopt;
+  const std::string dividend = value(expression->operands[0]);
+  const Expr divisor = expression->operands[1];
+  if (const Expr x = inside(divisor, ScalarOp::Exp)) return text("over_one_plus_exp({}, {})", dividend, value(x));
+  const Scalar reciprocal = scalar_of(1 / divisor->literal.real, DType::F32);
+  if (divisor->kind != Kind::Literal || !std::isnormal(static_cast<float>(reciprocal.real))) return std::nullopt;
+  return text("{} * {}", dividend, literal_text(reciprocal, DType::F32));
+}
+
 std::string Printer::operation(Expr expression) {
+  if (auto code = approximation(expression)) return *std::move(code);
   const auto operands = mapped(expression->operands, [&](Expr operand) { return value(operand); });
   const DType from = expression->operands[0]->dtype;
   if (expression->op == ScalarOp::Cast) {
@@ -232,6 +264,15 @@ void Printer::start_load(Expr load) {
     code = text("{} ? {} : {}{{}}", guard, code, storage_name(load->dtype));
   }
   scopes_.back().loaded[first] = constant("auto", code);
+}
+
+std::optional<std::string> Printer::whole_vector(const std::vector<Expr>& lanes) {
+  for (int lane = 0; lane < std::ssize(lanes); ++lane) {
+    const auto [first, position, width] = lane_of(lanes[lane]);
+    if (first != lanes[0] || position != lane || width != std::ssize(lanes) || width == 1) return std::nullopt;
+  }
+  start_load(lanes[0]);
+  return *find(&Scope::loaded, lanes[0]);
 }
 
 std::string Printer::value(Expr expression) {

@@ -25,13 +25,16 @@ class Printer {
   void assume(Sym condition) { assumptions_ = assumptions_ & condition; }
   std::string index_type() const { return narrow_ ? "i32" : "i64"; }
 
+  // Lets a GPU kernel use cheaper activation functions, if this store rounds their error away.
+  void approximate_for(const Store& store);
+
   // Returns a function whose statements `body` prints. One that evaluates a check must not return early.
   std::string function(std::string_view signature, const std::function<void()>& body);
   template <class... Args>
   void line(Pattern<Args...> pattern, const Args&... arguments) {
     code_.append(2 * scopes_.size(), ' ').append(text<Args...>(pattern, arguments...)).push_back('\n');
   }
-  void block(const std::string& head, const std::function<void()>& body);
+  void block(const std::string& head, const std::function<void()>& body, std::string_view after = "");
   std::string fresh_name(std::string_view prefix) { return text("{}{}", prefix, names_++); }
 
   // A new loop variable in [0, extent), whose value is this code.
@@ -57,6 +60,8 @@ class Printer {
   void vectorize_loads(const std::vector<Expr>& roots, int width, bool may_assume);
   // Whether these places are such neighbours.
   bool is_vector(const std::vector<Expr>& places, bool may_assume);
+  // The loaded vector that has exactly these lanes, if there is one.
+  std::optional<std::string> whole_vector(const std::vector<Expr>& lanes);
   // Prints the load that gives this element, with no conversion that would wait for it.
   void start_load(Expr load);
 
@@ -79,11 +84,13 @@ class Printer {
   std::string constant(std::string_view type, const std::string& code);
   std::string atom(Sym expression);
   std::string operation(Expr expression);
+  std::optional<std::string> approximation(Expr expression);
   Lane lane_of(Expr load) const;
 
   PlanWriter& writer_;
   const Task& task_;
   bool narrow_;
+  bool approximates_ = false;
   Sym assumptions_ = 1;
   std::vector<plan::Argument> arguments_;
   std::vector<std::pair<plan::Argument, std::string>> uses_;

@@ -79,6 +79,7 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 // (values [N, ...], begin [B], end [B]) -> [B, ...]: reduces rows begin to end, both known to lie in [0, N].
+// Unless a check has failed, each segment begins where the one before it ends.
 struct SegmentReduce {
   ScalarOp combine;
   bool operator==(const SegmentReduce&) const = default;

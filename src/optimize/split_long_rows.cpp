@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "network/layout.h"
 #include "optimize/passes.h"
@@ -11,7 +12,7 @@ namespace {
 constexpr int64_t kChunkElements = 8192;
 
 // [..., n] -> [..., chunks, length], filled up with the identity.
-Value in_chunks(Builder& net, Value rows, int64_t length, ScalarOp combine) {
+Value in_chunks(Builder& net, Value rows, Sym length, ScalarOp combine) {
   const Sym count = rows->shape.back();
   std::vector<Sym> after(rows->rank());
   after.back() = round_up(count, length) - count;
@@ -20,7 +21,8 @@ Value in_chunks(Builder& net, Value rows, int64_t length, ScalarOp combine) {
                      concatenated(slice_of(rows->shape, 0, rows->rank() - 1), {ceil_div(count, length), length}));
 }
 
-Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x, const Target& target) {
+Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x, const Target& target,
+                      bool feeds_its_row) {
   const auto& [combine, axes] = *node.as<op::Reduce>();
   Order kept;
   Order reduced;
@@ -34,7 +36,9 @@ Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x,
   const Sym count = element_count(permuted(x->shape, reduced));
   const bool starved = usual_count(node.shape) / inner < target.processors;
   const bool is_long = usual_count({count}) * inner >= 8 * kChunkElements && count.hint() >= 1024;
-  const bool may_grow_alone = element_count(node.shape) == 1 && count.range().hi >= 64 * kChunkElements;
+  // The usual sizes say little where few rows may have any length. A norm or softmax is better off as one kernel.
+  const int64_t most_rows = feeds_its_row || !target.is_cuda() ? 1 : 4 * target.processors;
+  const bool may_grow_alone = always(element_count(node.shape) <= most_rows) && count.range().hi >= 64 * kChunkElements;
   if (!(starved && is_long) && !may_grow_alone) return nullptr;
 
   const Value rows = net.reshape(net.permute(x, concatenated(kept, reduced)), concatenated(node.shape, {count}));
@@ -46,7 +50,8 @@ Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x,
       break;
     }
   }
-  const Value chunks = in_chunks(net, net.cast(rows, compute_type(x->dtype)), length, combine);
+  const Sym chunk = is_long ? length : min(max(count, 1), length / 4);
+  const Value chunks = in_chunks(net, net.cast(rows, compute_type(x->dtype)), chunk, combine);
   return net.cast(net.reduce(combine, net.reduce(combine, chunks, {node.rank() + 1}), {node.rank()}), x->dtype);
 }
 
@@ -72,10 +77,18 @@ Value split_scan(Builder& net, const Node& node, Value x, const Target& target) 
 }  // namespace
 
 Network split_long_rows(const Network& network, const Target& target) {
+  // Whether elementwise work carries each value into a tensor with more elements.
+  std::vector<bool> spreads(network.nodes.size());
+  for (const auto& node : std::views::reverse(network.nodes)) {
+    if (!node->is<op::Map, op::View>()) continue;
+    for (const Value operand : node->operands) {
+      if (spreads[node->id] || element_count(operand->shape) != element_count(node->shape)) spreads[operand->id] = true;
+    }
+  }
   std::optional<Layouts> layouts;
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layouts) layouts.emplace(net.network());
-    if (node.is<op::Reduce>()) return split_reduction(net, *layouts, node, x[0], target);
+    if (node.is<op::Reduce>()) return split_reduction(net, *layouts, node, x[0], target, spreads[node.id]);
     return node.is<op::Scan>() ? split_scan(net, node, x[0], target) : nullptr;
   });
 }

@@ -64,7 +64,7 @@ struct CpuServices {
 };
 using CpuKernel = void(const int64_t* arguments, int64_t begin, int64_t end, const CpuServices* services);
 
-// A tiled TMA descriptor, innermost dimension first. Elements outside the extents read as zeros.
+// A TMA descriptor, innermost dimension first. Elements outside the extents read as zeros.
 struct TensorMap {
   Pointer data;
   DType dtype;
@@ -72,6 +72,12 @@ struct TensorMap {
   Shape byte_strides;  // Of all dimensions but the innermost.
   std::vector<int> box;
   int swizzle_bytes = 128;
+
+  // Makes it an im2col descriptor of [channels, x, y, images], whose box is {channels, pixels}.
+  struct Window {
+    std::array<int, 2> lower_corner, upper_corner, stride;
+  };
+  std::optional<Window> window;
 };
 
 using Argument = std::variant<Sym, Pointer>;

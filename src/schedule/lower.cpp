@@ -163,6 +163,7 @@ class TaskWriter {
       const auto bound = [&](Value offsets) { return Sym::data(value(offsets, {at[0]}, guard)->id, rows + 1); };
       Coordinates row = at;
       row[0] = Sym::axis(kInnerAxis, rows);
+      segments_in_order_ = at[0]->kind == Sym::Kind::Axis;
       return reduction(node, reduce->combine, value(x[0], row, guard), row[0], bound(x[1]), bound(x[2]));
     }
     ensure(node.is<op::Matmul, op::Convolution>(), "{} cannot be fused", node.name());
@@ -188,6 +189,7 @@ class TaskWriter {
     task_.largest_count = max(task_.largest_count, element_count(extents));
     if (group.role != Group::Role::Scatter) {
       nest.store = {destination(at), value(group.value, at)};
+      nest.segments_in_order = segments_in_order_;
       return nest;
     }
     const auto& [coordinates, combine] = *group.owner->as<op::Scatter>();
@@ -280,6 +282,7 @@ class TaskWriter {
   const std::vector<Buffer>& buffers_;
   Task task_;
   ExprPool& pool_;
+  bool segments_in_order_ = false;
   Value computed_ = nullptr;  // The stored node that this task itself computes.
   std::map<std::pair<int, std::vector<const SymNode*>>, Expr> known_;
 };

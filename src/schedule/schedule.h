@@ -41,7 +41,8 @@ struct Loops {
   std::vector<Axis> rows;  // Outermost first.
   Axis column{0, 1};
   Store store;
-  bool may_collide = false;  // Whether two iterations may store to one place.
+  bool segments_in_order = false;  // Whether the first row axis is that of a SegmentReduce.
+  bool may_collide = false;        // Whether two iterations may store to one place.
 };
 
 // sum(a[batch, m, k] * b[batch, k, n]) over k, where a and b are Loads, and `store` may use it as `accumulator`.

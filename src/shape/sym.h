@@ -107,6 +107,9 @@ Sym select(Sym condition, Sym if_true, Sym if_false);
 inline bool always(Sym condition) { return condition.range().lo >= 1; }
 inline bool never(Sym condition) { return condition.range().hi <= 0; }
 
+// Whether the second condition is proved to hold wherever the first does.
+inline bool implies(Sym first, Sym second) { return always(first <= second); }
+
 // Applies one of Div, Mod, Min, Max, NonNegative and Zero to numbers.
 int64_t apply(Sym::Kind kind, int64_t a, int64_t b);
 

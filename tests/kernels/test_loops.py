@@ -90,8 +90,9 @@ def test_all_bags_are_one_launch_that_writes_the_concatenation(target):
         return [torch.randint(50, (count,)) for _ in widths], offsets
 
     shapes = ([{0: D}] * len(widths), [{0: D}] * len(widths))
-    runs = [make(4, 9), make(70, 100), make(2, 3000), make(3, 0)]
-    compiled = target.check(Bags(widths), *runs, dynamic_shapes=shapes, separate_buffers=True)
+    runs = [make(4, 9), make(70, 100), make(2, 3000), make(3, 0), make(5, 9000), make(1100, 9000)]
+    runs[-1][1][0][1:900] = 3
+    compiled = target.check(Bags(widths), *runs, dynamic_shapes=shapes, separate_buffers=True, tolerance=1e-3)
     assert len(steps(compiled)) == (len(widths) if target.device == "cpu" and not target.simulator else 1)
 
 

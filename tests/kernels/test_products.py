@@ -60,8 +60,9 @@ def test_odd_depths_and_widths(target, depth, columns):
 @pytest.mark.parametrize("architecture", [0, 80])
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 def test_large_products(dtype, architecture):
-    runs = [(torch.randn(rows, 520),) for rows in (2, 17, 64, 130, 600, 2500, 9000)]
-    check(CUDA, Block(520, 2056), runs, dtype, ({0: D},), gpu_architecture=architecture)
+    for width, hidden in ((520, 2056), (352, 2080)):
+        runs = [(torch.randn(rows, width),) for rows in (2, 17, 64, 130, 600, 2500, 9000, 20_001)]
+        check(CUDA, Block(width, hidden), runs, dtype, ({0: D},), gpu_architecture=architecture)
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.float32])
@@ -127,8 +128,9 @@ def test_convolutions_of_one_and_three_dimensions(target, dtype):
 @pytest.mark.parametrize("architecture", [0, 80])
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 def test_large_convolutions(dtype, architecture):
-    model = nn.Sequential(Residual(128), nn.Conv2d(128, 264, 3, 2, 1), nn.Hardswish(), nn.Conv2d(264, 64, 1, 2))
-    runs = [(torch.randn(batch, 128, 29, 30),) for batch in (2, 1, 24)]
+    uneven = nn.Conv2d(128, 64, (3, 2), stride=(1, 2), padding=(2, 0), dilation=(1, 3))
+    model = nn.Sequential(Residual(128), uneven, nn.Conv2d(64, 192, 1, 2), nn.Hardswish(), nn.Conv2d(192, 264, 3, 1, 1))
+    runs = [(torch.randn(batch, 128, 29, 30),) for batch in (2, 1, 24, 70)]
     check(CUDA, model, runs, dtype, ({0: D},), gpu_architecture=architecture)
 
 

@@ -22,9 +22,9 @@ def keys(dtype, *size):
     [(torch.float32, True), (torch.int32, False), (torch.float16, False), (torch.int64, True), (torch.uint8, False)],
 )
 def test_sorting_is_stable(target, dtype, descending):
-    sizes = [(3, 5), (1, 1), (300, 8), (7, 100), (2, 2048), (1, 2049), (2, 9000), (2, 26_001), (0, 4), (2, 0)]
+    sizes = [(3, 5), (1, 1), (300, 8), (7, 100), (2, 2048), (1, 2049), (2, 4096), (2, 9000), (2, 33_001), (0, 4), (2, 0)]
     if target.device == "cuda":
-        sizes += [(300, 24_576), (1, 3_000_001), (900, 30_000)]
+        sizes += [(300, 6000), (300, 12_000), (300, 24_576), (3, 32_768), (1, 3_000_001), (900, 30_000)]
     runs = [(keys(dtype, *size),) for size in sizes]
     target.check(
         lambda x: tuple(x.sort(dim=1, descending=descending, stable=True)),

@@ -152,6 +152,15 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   });
 }
 
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* /*map*/, CUtensorMapDataType /*type*/, cuuint32_t /*rank*/,
+                                 void* /*data*/, const cuuint64_t* /*extents*/, const cuuint64_t* /*strides*/,
+                                 const int* /*lower*/, const int* /*upper*/, cuuint32_t /*channels*/,
+                                 cuuint32_t /*pixels*/, const cuuint32_t* /*steps*/,
+                                 CUtensorMapInterleave /*interleave*/, CUtensorMapSwizzle /*swizzle*/,
+                                 CUtensorMapL2promotion /*promotion*/, CUtensorMapFloatOOBfill /*fill*/) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuTensorMapEncodeTiled(CUtensorMap* /*map*/, CUtensorMapDataType /*type*/, cuuint32_t /*rank*/, void* /*data*/,
                                 const cuuint64_t* /*extents*/, const cuuint64_t* /*strides*/, const cuuint32_t* /*box*/,
                                 const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/,

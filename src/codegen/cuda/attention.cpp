@@ -15,11 +15,14 @@ struct Tiling {
   int row_warps;
   int key_warps;
   int keys_per_warp;
+  int team = 1;
+  int resident_blocks = 1;
 
   int rows() const { return 16 * row_tiles * row_warps; }
   int shared_bytes(int depth, int value_depth) const {
     const int stage = key_warps * keys_per_warp * (depth + value_depth + 18);
-    return std::max(2 * ((rows() * (depth + 8)) + (2 * stage)), 4 * key_warps * rows() * (value_depth + 8));
+    const int part = 4 * rows() * (value_depth + 8);
+    return std::max(2 * ((rows() * (depth + 8)) + (2 * stage)), key_warps * part) + (team > 1 ? team * part : 0);
   }
 };
 
@@ -63,21 +66,33 @@ std::vector<plan::Variant> emit_attention(PlanWriter& writer, const Task& task, 
 
   // With few rows in all, warps split the keys. Otherwise they split the rows, and share each tile of keys.
   const Tiling by_keys = widest <= 64 ? Tiling{1, 1, 4, 32} : Tiling{1, 1, widest <= 128 ? 4 : 2, 16};
-  const Tiling by_rows = widest <= 64 ? Tiling{2, 4, 1, 64} : Tiling{1, 4, 1, widest <= 128 ? 64 : 16};
-  const Sym few = rows <= 32 | blocks(by_keys) <= 3 * writer.target().processors;
+  Tiling by_rows = widest <= 64 ? Tiling{tune("ART", 1), tune("AW", 4), 1, tune("AK", 64), 1, tune("AR", 4)}
+                                : Tiling{1, 4, 1, widest <= 128 ? 64 : 16};
+  Tiling by_blocks = by_keys;
+  by_blocks.team = 8;
+  const Target& target = writer.target();
+  const Sym few = rows <= 32 | blocks(by_keys) <= tune("AFEW", 3) * target.processors;
+  const bool has_clusters = target.real_gpu && target.architecture == 90;
+  const Sym very_few =
+      Sym(has_clusters) & blocks(by_keys) * by_blocks.team <= 2 * target.processors & attention.key.extent > 384;
   std::vector<plan::Variant> variants;
-  for (const auto& [tiling, when] : {std::pair(by_keys, few), std::pair(by_rows, !few)}) {
+  for (const auto& [tiling, when] :
+       {std::pair(by_blocks, very_few), std::pair(by_keys, few), std::pair(by_rows, Sym(1))}) {
     if (never(when)) continue;
     const int shared = tiling.shared_bytes(depth, value_depth);
-    const KernelText kernel{.kind = "attention",
-                            .library = kLibrary,
-                            .definitions = problem,
-                            .body = text("  Attention<Problem, {}, {}, {}, {}, {}>{{args}}.run();\n", tiling.row_tiles,
-                                         tiling.row_warps, tiling.key_warps, tiling.keys_per_warp, shared),
-                            .threads = 32 * tiling.row_warps * tiling.key_warps};
-    plan::KernelLaunch launch = make_launch(writer, kernel, blocks(tiling), out.arguments());
+    const KernelText kernel{
+        .kind = "attention",
+        .library = std::string(kLibrary),
+        .definitions = problem,
+        .body = text("  Attention<Problem, {}, {}, {}, {}, {}, {}>{{args}}.run();\n", tiling.row_tiles,
+                     tiling.row_warps, tiling.key_warps, tiling.keys_per_warp, tiling.team, shared),
+        .threads = 32 * tiling.row_warps * tiling.key_warps,
+        .resident_blocks = tiling.resident_blocks};
+    plan::KernelLaunch launch = make_launch(writer, kernel, blocks(tiling) * tiling.team, out.arguments());
     launch.shared_bytes = shared;
+    launch.cluster = tiling.team;
     variants.push_back({when, {launch}});
+    if (always(when)) break;
   }
   return variants;
 }

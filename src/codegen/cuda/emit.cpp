@@ -8,6 +8,7 @@ namespace {
 
 constexpr std::string_view kCommonLibrary =
 #include "codegen/cuda/library/hardware.cuh.inc"
+#include "codegen/cuda/library/hopper.cuh.inc"
 #include "codegen/cuda/library/threads.cuh.inc"
     ;
 
@@ -58,6 +59,10 @@ void print_stores(Printer& out, const std::vector<Store>& lanes, const std::stri
   const bool alike = first.combine == ScalarOp::Copy &&
                      std::ranges::count(lanes, first.condition, &Store::condition) == std::ssize(lanes);
   if (alike && out.is_vector(mapped(lanes, std::mem_fn(&Store::place)), may_assume)) {
+    if (const auto copied = out.whole_vector(mapped(lanes, std::mem_fn(&Store::value)))) {
+      return guarded(first, text("*(Vector<{}, {}>*)({}) = {}", storage_name(first.place->dtype), lanes.size(),
+                                 address(first), *copied));
+    }
     guarded(first, text("store_vector<{}>({}, {{{}}})", lanes.size(), address(first), join(values)));
     return;
   }

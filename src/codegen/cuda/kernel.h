@@ -7,9 +7,15 @@ namespace kiln::cuda {
 
 inline constexpr int kBlockThreads = 256;
 
+// TUNING ONLY
+inline int tune(const char* name, int usual) {
+  const char* v = std::getenv((std::string("KT_") + name).c_str());
+  return v ? std::atoi(v) : usual;
+}
+
 struct KernelText {
-  std::string_view kind;
-  std::string_view library;  // Beside the common one.
+  std::string kind;
+  std::string library;  // Beside the common one.
   std::string definitions;
   std::string body;  // Sees the arguments as `const i64* args`.
   int threads = kBlockThreads;
@@ -43,8 +49,6 @@ struct LoopsTask {
 };
 std::vector<plan::Variant> emit_loops(PlanWriter& writer, const std::vector<LoopsTask>& tasks);
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product);
-// The variants that call cuBLASLt or cuDNN where `when` holds, or none if they cannot express the product.
-std::vector<plan::Variant> emit_library_product(PlanWriter& writer, const Task& task, const Product& product, Sym when);
 std::vector<plan::Variant> emit_attention(PlanWriter& writer, const Task& task, const Attention& attention);
 std::vector<plan::Variant> emit_sort(PlanWriter& writer, const Task& task, const Sort& sort);
 std::vector<plan::Variant> emit_scan(PlanWriter& writer, const Task& task, const Scan& scan);

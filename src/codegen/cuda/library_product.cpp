@@ -1,5 +1,5 @@
 // Products through cuBLASLt and cuDNN. They take what they can of the epilogue, and a kernel of ours does the rest.
-#include "codegen/cuda/kernel.h"
+#include "codegen/cuda/product.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -138,18 +138,13 @@ class LibraryProduct {
                                       window_->stride,
                                       window_->padding,
                                       window_->dilation,
-                                      *start_of(a),
+                                      convolution_input(writer_, task_, product_),
                                       *start_of(b),
                                       out,
                                       start_of(epilogue.bias),
                                       start_of(epilogue.residual),
                                       epilogue.relu,
                                       target.convolution_tf32};
-    // The first tap lies in the padding, before the tensor's start.
-    Sym step = convolution.x_shape[1] * byte_size(a->dtype);
-    for (size_t i = window_->padding.size(); i-- > 0; step = step * convolution.x_shape[i + 2]) {
-      convolution.x.byte_offset = convolution.x.byte_offset + window_->padding[i] * step;
-    }
     if (node->rank() == 3) {
       for (Shape* shape : {&convolution.x_shape, &convolution.weight_shape, &convolution.out_shape})
         shape->emplace_back(1);

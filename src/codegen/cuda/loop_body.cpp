@@ -34,6 +34,7 @@ class BodyWriter {
         reductions_(collect(roots_of(loops.store), Kind::Reduce)),
         by_rows_(reduces_along_memory(loops, task, writer)),
         extents_(mapped(loops.rows, std::mem_fn(&Axis::extent))) {
+    out_.approximate_for(loops.store);
     if (style.vectors) choose_width();
     extents_.back() = extents_.back() / row_width();
     items_ = element_count(extents_);

@@ -7,6 +7,10 @@
 namespace kiln::cuda {
 namespace {
 
+constexpr std::string_view kSegmentsLibrary =
+#include "codegen/cuda/library/segments.cuh.inc"
+    ;
+
 // The first arguments say where each part's blocks end. Parts with the same code call one function.
 plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBody>& parts) {
   std::vector<std::string> functions;
@@ -19,9 +23,19 @@ plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBod
   KernelText kernel{.kind = "loops"};
   for (size_t i = 0; i < functions.size(); ++i)
     kernel.definitions += text("KILN_INLINE void part{}{}", i, functions[i]);
+  if (std::ranges::any_of(parts, &LoopBody::uses_segments)) {
+    kernel.kind = "segments";
+    kernel.library = kSegmentsLibrary;
+    kernel.resident_blocks = 4;
+  }
+  const auto launch = [&](Sym blocks, std::vector<plan::Argument> arguments) {
+    plan::KernelLaunch result = make_launch(writer, kernel, blocks, std::move(arguments));
+    result.shared_bytes = std::ranges::max(parts, {}, &LoopBody::shared_bytes).shared_bytes;
+    return result;
+  };
   if (parts.size() == 1) {
     kernel.body = "  part0(args, blockIdx.x);\n";
-    return make_launch(writer, kernel, parts[0].blocks, parts[0].arguments);
+    return launch(parts[0].blocks, parts[0].arguments);
   }
 
   kernel.body = text("  const Part part = find_part<{}>(args);\n", parts.size());
@@ -37,7 +51,7 @@ plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBod
       arguments = concatenated(std::move(arguments), part->arguments);
     }
   }
-  return make_launch(writer, kernel, blocks, std::move(arguments));
+  return launch(blocks, std::move(arguments));
 }
 
 }  // namespace
@@ -45,18 +59,34 @@ plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBod
 std::vector<plan::Variant> emit_loops(PlanWriter& writer, const std::vector<LoopsTask>& tasks) {
   const auto merged =
       mapped(tasks, [](const LoopsTask& each) { return with_merged_rows(each.loops, *each.task->pool); });
+  std::vector<std::optional<Binding>> chunk_totals;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const Expr reduction = segment_reduction(merged[i], *tasks[i].task->pool);
+    chunk_totals.push_back(reduction != nullptr ? std::optional(chunk_totals_for(writer, merged[i], reduction))
+                                                : std::nullopt);
+  }
+  const auto bodies = [&](size_t i, LoopStyle style) {
+    if (chunk_totals[i]) return emit_segment_bodies(writer, *tasks[i].task, merged[i], style, *chunk_totals[i]);
+    return std::pair(LoopBody{}, emit_loop_body(writer, *tasks[i].task, merged[i], style));
+  };
+
   std::vector<plan::Variant> variants;
   for (const LoopStyle style : {LoopStyle{true, true}, LoopStyle{false, true}, LoopStyle{false, false}}) {
+    std::vector<LoopBody> early_parts;
     std::vector<LoopBody> parts;
-    Sym when = 1;
+    plan::Variant variant;
     for (size_t i = 0; i < tasks.size(); ++i) {
-      parts.push_back(emit_loop_body(writer, *tasks[i].task, merged[i], style));
-      if (never(parts[i].when)) parts[i] = emit_loop_body(writer, *tasks[i].task, merged[i], {style.vectors, false});
-      when = when & parts[i].when;
+      auto [early, part] = bodies(i, style);
+      if (never(part.when)) std::tie(early, part) = bodies(i, {style.vectors, false});
+      variant.when = variant.when & part.when;
+      if (early.blocks != 0) early_parts.push_back(std::move(early));
+      parts.push_back(std::move(part));
     }
-    if (!variants.empty() && variants.back().when == when) continue;
-    variants.push_back({when, {combined_launch(writer, parts)}});
-    if (always(when)) break;
+    if (never(variant.when) || (!variants.empty() && variants.back().when == variant.when)) continue;
+    if (!early_parts.empty()) variant.launches.emplace_back(combined_launch(writer, early_parts));
+    variant.launches.emplace_back(combined_launch(writer, parts));
+    variants.push_back(variant);
+    if (always(variant.when)) break;
   }
   return variants;
 }

@@ -28,7 +28,7 @@ std::vector<plan::Variant> emit_scan(PlanWriter& writer, const Task& task, const
   problem += address_function(out, "out", at,
                               out.pool().load(slot, value->dtype, row.variable * position.extent + position.variable));
   const KernelText kernel{.kind = "scan",
-                          .library = kLibrary,
+                          .library = std::string(kLibrary),
                           .definitions = problem + "};\n",
                           .body = text("  scan_rows<Problem, By_{}>(args);\n", combine)};
   return {{1, {make_launch(writer, kernel, ceil_div(row.extent, kBlockThreads / members), out.arguments())}}};

@@ -13,7 +13,7 @@ constexpr std::string_view kLibrary =
 
 // The keys that one block holds in registers.
 constexpr int kTile = 2048;
-constexpr int kMergeBytes = 96 << 10;
+constexpr int kLargestCluster = 8;
 
 // A null pointer where there is none.
 struct Items {
@@ -55,11 +55,11 @@ class SortWriter {
   std::vector<plan::Variant> emit() {
     const Sym selects = count_ == length_ ? 0 : length_ > kTile & 3 * count_ <= length_;
     const Sym sorted = select(selects, count_, length_);
-    const Sym any_radix = selects | sorted > longest_merge();
+    const Sym any_radix = selects | sorted > longest_in_cluster();
     counts_ = temporary(DType::I32, any_radix * rows_ * max(parts_of(length_), parts_of(sorted)) * 257);
     totals_ = temporary(DType::I32, any_radix * rows_ * passes_ * 256);
-    first_ = items((sorted > kTile) * rows_ * sorted);
-    second_ = items((sorted > longest_merge()) * rows_ * sorted);
+    first_ = items((sorted > longest_in_cluster()) * rows_ * sorted);
+    second_ = items((sorted > longest_in_cluster()) * rows_ * sorted);
 
     std::vector<plan::Variant> variants;
     if (!never(selects)) {
@@ -71,7 +71,12 @@ class SortWriter {
   }
 
  private:
-  int longest_merge() const { return kMergeBytes / byte_size(key_type_); }
+  // As SortInCluster::kOwn allows.
+  int longest_in_block() const { return kBlockThreads * (passes_ == 8 ? 12 : 16); }
+  int longest_in_cluster() const {
+    return longest_in_block() *
+           (writer_.target().real_gpu && writer_.target().architecture == 90 ? kLargestCluster : 1);
+  }
   plan::Argument temporary(DType type, Sym count) { return writer_.pointer(writer_.temporary(type, count)); }
   Items items(Sym count) { return {temporary(key_type_, count), temporary(DType::I32, count)}; }
 
@@ -83,10 +88,11 @@ class SortWriter {
   Sym parts_of(Sym length) const { return ceil_div(length, part_length(length)); }
 
   plan::KernelLaunch launch(std::string_view kind, std::string_view kernel, Sym blocks, const Step& step) {
-    const KernelText source{.kind = kind,
-                            .library = kLibrary,
+    const KernelText source{.kind = std::string(kind),
+                            .library = std::string(kLibrary),
                             .definitions = problem_,
-                            .body = text("  {}<Problem>{{args}}.run();\n", kernel)};
+                            .body = text("  {}{{args}}.run();\n", kernel),
+                            .resident_blocks = key_type_ == DType::I64 ? 2 : 3};
     return make_launch(
         writer_, source, blocks,
         concatenated(arguments_, {rows_, step.length, step.count, step.from.keys, step.from.positions, step.to.keys,
@@ -101,25 +107,26 @@ class SortWriter {
     std::vector<plan::Launch> launches;
     for (int pass = never(split) ? passes_ : -1; pass <= passes_; ++pass) {
       step.pass = pass;
-      launches.emplace_back(launch("select", "SelectKeys", rows_ * step.parts * (pass < passes_ ? split : 1), step));
+      launches.emplace_back(
+          launch("select", "SelectKeys<Problem>", rows_ * step.parts * (pass < passes_ ? split : 1), step));
     }
     return launches;
   }
 
-  plan::KernelLaunch sort_runs(Step step) {
-    step.parts = ceil_div(step.length, step.run);
-    return launch("sort_runs", "SortRuns", ceil_div(rows_ * step.parts, kTile / step.run), step);
+  plan::KernelLaunch bitonic_sort(Sym length, const Items& source) {
+    const Sym run = max(power_of_two_below(2 * length - 1, kTile), 8);
+    return launch("sort_short_rows", "SortShortRows<Problem>", ceil_div(rows_, kTile / run),
+                  {length, count_, source, {}, run});
   }
 
-  std::vector<plan::Launch> merge_sort(Sym length, const Items& source) {
-    const int processors = writer_.target().processors;
-    // Short runs are sorted sooner, and long ones merged with less work.
-    const Sym run = select(length <= 4 * kTile & rows_ * length <= processors * 512, 512, kTile);
-    const Sym parts = min(ceil_div(length, kBlockThreads), ceil_div(2 * processors, max(rows_, 1)));
-    plan::KernelLaunch merge =
-        launch("merge_runs", "MergeRuns", rows_ * parts, {length, count_, first_, {}, run, parts});
-    merge.shared_bytes = round_up(length, run) * byte_size(key_type_);
-    return {sort_runs({length, length, source, first_, run}), merge};
+  plan::KernelLaunch cluster_sort(Sym length, const Items& source, int blocks) {
+    const Sym run = round_up(ceil_div(length, blocks), kBlockThreads);
+    plan::KernelLaunch result =
+        launch("sort_in_cluster", text("SortInCluster<Problem, {}>", blocks > 1 ? kLargestCluster : 1), rows_ * blocks,
+               {length, count_, source, {}, run, blocks});
+    result.cluster = blocks;
+    result.shared_bytes = run * 2 * byte_size(key_type_) * (blocks > 1 ? 2 : 1);
+    return result;
   }
 
   std::vector<plan::Launch> radix_sort(Sym length, const Items& source) {
@@ -128,9 +135,9 @@ class SortWriter {
     for (int pass = 0; pass < passes_; ++pass) {
       step.pass = pass;
       if (pass + 1 == passes_) std::tie(step.count, step.to) = std::pair(count_, Items{});
-      launches.emplace_back(launch("count_digits", "CountDigits", rows_ * step.parts, step));
-      launches.emplace_back(launch("sum_counts", "SumCounts", rows_ * 32, step));
-      launches.emplace_back(launch("move_by_digit", "MoveByDigit", rows_ * step.parts, step));
+      launches.emplace_back(launch("count_digits", "CountDigits<Problem>", rows_ * step.parts, step));
+      launches.emplace_back(launch("sum_counts", "SumCounts<Problem>", rows_ * 32, step));
+      launches.emplace_back(launch("move_by_digit", "MoveByDigit<Problem>", rows_ * step.parts, step));
       step.from = std::exchange(step.to, pass % 2 == 0 ? second_ : first_);
     }
     return launches;
@@ -138,16 +145,24 @@ class SortWriter {
 
   void add_sorts(std::vector<plan::Variant>& variants, Sym when, const std::vector<plan::Launch>& before, Sym length,
                  const Items& source) {
-    if (const Sym fits = when & length <= kTile; !never(fits)) {
-      const Sym run = max(power_of_two_below(2 * length - 1, kTile), 8);
-      variants.push_back({fits, concatenated(before, {sort_runs({length, count_, source, {}, run})})});
+    const auto add = [&](Sym fits, const std::function<std::vector<plan::Launch>()>& launches) {
+      if (!never(when & fits)) variants.push_back({when & fits, concatenated(before, launches())});
+      return always(fits);
+    };
+    // A network's work grows faster than the row, and a radix sort's with the width of the key.
+    const int longest_for_network = passes_ == 8 ? kTile : tune("NET", 256) * passes_;
+    if (add(length <= longest_for_network, [&] { return std::vector<plan::Launch>{bitonic_sort(length, source)}; }))
+      return;
+    for (int blocks = 1; blocks * longest_in_block() <= longest_in_cluster(); blocks *= 2) {
+      // Few rows are worth more blocks than they need.
+      const bool last = blocks * longest_in_block() == longest_in_cluster();
+      const Sym enough = last ? 1
+                              : rows_ * blocks >= writer_.target().processors |
+                                    length <= blocks * tune("CL", 2048) / (blocks > 1 ? 4 : 1);
+      const Sym fits = length <= blocks * longest_in_block() & enough;
+      if (add(fits, [&] { return std::vector<plan::Launch>{cluster_sort(length, source, blocks)}; })) return;
     }
-    if (const Sym merges = when & length > kTile & length <= longest_merge(); !never(merges)) {
-      variants.push_back({merges, concatenated(before, merge_sort(length, source))});
-    }
-    if (const Sym is_long = when & length > longest_merge(); !never(is_long)) {
-      variants.push_back({is_long, concatenated(before, radix_sort(length, source))});
-    }
+    add(1, [&] { return radix_sort(length, source); });
   }
 
   PlanWriter& writer_;

@@ -37,6 +37,7 @@ struct Driver {
   KILN_IMPORT(cuFuncGetAttribute);
   KILN_IMPORT(cuFuncSetAttribute);
   KILN_IMPORT(cuTensorMapEncodeTiled);
+  KILN_IMPORT(cuTensorMapEncodeIm2col);
   KILN_IMPORT(cuLaunchKernelEx);
 
   KILN_IMPORT(cuStreamCreate);

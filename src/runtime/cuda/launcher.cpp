@@ -81,8 +81,18 @@ void Launcher::encode(const plan::TensorMap& map, const Launch& launch, CUtensor
   constexpr std::array<cuuint32_t, kMaxRank> kSteps{1, 1, 1, 1, 1};
   for (size_t i = 0; i < map.extents.size(); ++i) {
     extents.at(i) = frame_(map.extents[i]);
-    box[i] = map.box[i];
     if (i > 0) strides[i - 1] = frame_(map.byte_strides[i - 1]);
+  }
+  std::ranges::copy(map.box, box.begin());
+  if (const auto& window = map.window) {
+    const std::array<cuuint32_t, 4> steps{1, static_cast<cuuint32_t>(window->stride[0]),
+                                          static_cast<cuuint32_t>(window->stride[1]), 1};
+    return check(gpu_.cuTensorMapEncodeIm2col(
+                     &encoded, tensor_map_type(map.dtype), steps.size(), frame_(*launch.routine, map.data),
+                     extents.data(), strides.data(), window->lower_corner.data(), window->upper_corner.data(), box[0],
+                     box[1], steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(map.swizzle_bytes),
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 "encode a tensor map of", launch);
   }
   check(gpu_.cuTensorMapEncodeTiled(&encoded, tensor_map_type(map.dtype), map.extents.size(),
                                     frame_(*launch.routine, map.data), extents.data(), strides.data(), box.data(),

@@ -3,8 +3,9 @@ namespace kiln {
 
 enum class Masking : u8 { None, ByKey, ByQueryAndKey };
 
-// A block takes some rows: the queries of all heads that share one key head. Its warps split those rows and the keys.
-template <class Problem, int kRowTiles, int kRowWarps, int kKeyWarps, int kKeysPerWarp, int kSharedBytes>
+// A block takes some rows: the queries of all heads that share one key head. Its warps split those rows and the keys,
+// and so may the `kTeam` blocks of a cluster.
+template <class Problem, int kRowTiles, int kRowWarps, int kKeyWarps, int kKeysPerWarp, int kTeam, int kSharedBytes>
 struct Attention {
   using Element = typename Problem::Element;
   static constexpr bool kBrainFloat = kSame<Element, bf16>;
@@ -18,17 +19,21 @@ struct Attention {
   static constexpr int kValuePitch = kValueDepth + 8;
   static constexpr int kStageElements = kKeys * (kPitch + kValuePitch + 2);
   static constexpr float kLog2E = 1.44269504F;
-  static_assert(kKeys <= kThreads && (kRows * kPitch + 2 * kStageElements) * 2 <= kSharedBytes &&
-                kKeyWarps * kRows * kValuePitch * 4 <= kSharedBytes);
+  static constexpr int kPartFloats = kRows * kValuePitch;
+  static constexpr int kOwnBytes = kSharedBytes - (kTeam > 1 ? kTeam * kPartFloats * 4 : 0);
+  static_assert(kKeys <= kThreads && (kRows * kPitch + 2 * kStageElements) * 2 <= kOwnBytes &&
+                kKeyWarps * kPartFloats * 4 <= kOwnBytes);
 
   const i64* args;
+  u32 block = blockIdx.x / kTeam;
+  int rank = blockIdx.x % kTeam;
   int rows = Problem::queries(args) * kGroup;
   int keys = Problem::keys(args);
   int row_blocks = (rows + kRows - 1) / kRows;
   // The last rows of a causal problem have the most to do, and start first.
-  int row0 = (row_blocks - 1 - blockIdx.x % row_blocks) * kRows;
-  int key_head = blockIdx.x / row_blocks % Problem::key_heads(args);
-  int batch = blockIdx.x / row_blocks / Problem::key_heads(args);
+  int row0 = (row_blocks - 1 - block % row_blocks) * kRows;
+  int key_head = block / row_blocks % Problem::key_heads(args);
+  int batch = block / row_blocks / Problem::key_heads(args);
   int lane = threadIdx.x % 32;
   int warp_row = threadIdx.x / 32 % kRowWarps * kRowTiles * 16;
   int key_warp = threadIdx.x / 32 / kRowWarps;
@@ -39,6 +44,7 @@ struct Attention {
   float total[kRowTiles][2] = {};
 
   static KILN_INLINE float nothing() { return bitcast<float>(0xff800000U); }
+  KILN_INLINE int first_key(int step) const { return ((step * kTeam) + rank) * kKeys; }
   KILN_INLINE int head_of(int row) const { return (key_head * kGroup) + (row % kGroup); }
   KILN_INLINE Element* key_tile(int step) const { return queries + (kRows * kPitch) + (step % 2 * kStageElements); }
   KILN_INLINE Element* value_tile(int step) const { return key_tile(step) + (kKeys * kPitch); }
@@ -59,14 +65,14 @@ struct Attention {
 
   // What the key that this thread looks after adds to every score.
   KILN_INLINE float key_bias(int step) const {
-    const int key = (step * kKeys) + threadIdx.x;
+    const int key = first_key(step) + threadIdx.x;
     if (threadIdx.x >= kKeys || key >= keys) return nothing();
     if constexpr (Problem::kMasking == Masking::ByKey) return mask_bias(0, key);
     return 0;
   }
 
   KILN_INLINE void load_keys(int step) const {
-    const int first = step * kKeys;
+    const int first = first_key(step);
     copy_tile<kKeys, kDepth, kPitch, kThreads>(key_tile(step), [&](int key, int depth) {
       return only_if(first + key < keys && depth < Problem::kDepth,
                      Problem::k(args, batch, key_head, first + key, depth));
@@ -104,7 +110,7 @@ struct Attention {
       for (int i = 0; i < kRowTiles * 4; ++i) {
         float& score = scores[i / 4][j][i % 4];
         const int row = row0 + warp_row + (i / 2 * 8) + (lane / 4);
-        const int key = (step * kKeys) + column + (i % 2);
+        const int key = first_key(step) + column + (i % 2);
         score = op::fma(score, Problem::kScale * kLog2E, biases[i % 2]);
         if constexpr (Problem::kMasking == Masking::ByQueryAndKey)
           score += mask_bias(op::min(row, rows - 1), op::min(key, keys - 1));
@@ -178,34 +184,56 @@ struct Attention {
       }
     }
     __syncthreads();
+    if constexpr (kTeam == 1) {
+      merge<kKeyWarps>(shared, [&](auto... result) { store(result...); });
+    } else {
+      float* gathered = shared + (kOwnBytes / 4);
+      Cluster<kTeam>::wait();
+      merge<kKeyWarps>(shared, [&](int row, int column, const float (*values)[8], float most, float whole) {
+        float* place = Cluster<kTeam>::in_block(gathered, 0) + (rank * kPartFloats) + (row * kValuePitch);
+        store_vector<8>(place + column, *values);
+        if (column == 0) store_vector<2>(place + kValueDepth, {most, whole});
+      });
+      Cluster<kTeam>::arrive();
+      Cluster<kTeam>::wait();
+      if (rank == 0) merge<kTeam>(gathered, [&](auto... result) { store(result...); });
+    }
+  }
+
+  // Joins the parts of each run of eight results.
+  template <int kParts, class Use>
+  KILN_INLINE void merge(const float* parts, Use use) const {
     constexpr int kRuns = Problem::kValueDepth / 8;
     for (int run = threadIdx.x; run < kRows * kRuns && row0 + run / kRuns < rows; run += kThreads) {
-      const int row = run / kRuns;
-      const auto part = [&](int warp) { return shared + ((warp * kRows + row) * kValuePitch); };
+      const float* row = parts + (run / kRuns * kValuePitch);
       float most = nothing();
 #pragma unroll
-      for (int warp = 0; warp < kKeyWarps; ++warp) most = op::max(most, part(warp)[kValueDepth]);
+      for (int part = 0; part < kParts; ++part) most = op::max(most, row[(part * kPartFloats) + kValueDepth]);
       float values[8];
       float whole = 0;
 #pragma unroll
-      for (int warp = 0; warp < kKeyWarps; ++warp) {
-        const float share = kKeyWarps == 1 || most == nothing() ? 1 : fast_exp2(part(warp)[kValueDepth] - most);
-        whole = op::fma(share, part(warp)[kValueDepth + 1], whole);
-        add_run(values, part(warp) + (run % kRuns * 8), share, warp == 0);
+      for (int part = 0; part < kParts; ++part, row += kPartFloats) {
+        const float share = kParts == 1 || most == nothing() ? 1 : fast_exp2(row[kValueDepth] - most);
+        whole = op::fma(share, row[kValueDepth + 1], whole);
+        add_run(values, row + (run % kRuns * 8), share, part == 0);
       }
-      const float scale = whole == 0 ? 0 : fast_reciprocal(whole);
-#pragma unroll
-      for (float& value : values) value *= scale;
-      store_vector<8>(Problem::out(args, batch, head_of(row0 + row), (row0 + row) / kGroup, run % kRuns * 8).pointer,
-                      values);
+      use(run / kRuns, run % kRuns * 8, &values, most, whole);
     }
+  }
+
+  KILN_INLINE void store(int row, int column, float (*values)[8], float /*most*/, float whole) const {
+    const float scale = whole == 0 ? 0 : fast_reciprocal(whole);
+#pragma unroll
+    for (float& value : *values) value *= scale;
+    store_vector<8>(Problem::out(args, batch, head_of(row0 + row), (row0 + row) / kGroup, column).pointer, *values);
   }
 
   KILN_INLINE void run() {
 #pragma unroll
     for (auto& pair : largest) pair[0] = pair[1] = nothing();
     const int seen = Problem::kCausal ? op::min(keys, ((row0 + kRows - 1) / kGroup) + 1) : keys;
-    const int steps = (seen + kKeys - 1) / kKeys;
+    const int steps = (seen - first_key(0) + (kTeam * kKeys) - 1) / (kTeam * kKeys);
+    if constexpr (kTeam > 1) Cluster<kTeam>::arrive();
     wait_for_previous_kernel();
     copy_tile<kRows, kDepth, kPitch, kThreads>(queries, [&](int row, int depth) {
       const int at = row0 + row;
@@ -225,7 +253,7 @@ struct Attention {
       commit_copies();
       bias = next_bias;
       next_bias = key_bias(step + 2);
-      if (visible && row0 + warp_row < rows && (step * kKeys) + (key_warp * kKeysPerWarp) < seen) {
+      if (visible && row0 + warp_row < rows && first_key(step) + (key_warp * kKeysPerWarp) < seen) {
         Scores scores = {};
         score(step, scores);
         weigh(scores);

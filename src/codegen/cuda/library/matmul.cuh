@@ -75,10 +75,38 @@ struct Matmul {
     }
   }
 
-  // Passes the sums through shared memory, where the depth's parts meet and rows become whole vectors.
-  KILN_INLINE void finish() {
-    constexpr int kLanes = Problem::kLanes;
-    constexpr int kRuns = kRows * kColumns / kLanes;
+  static constexpr int kLanes = Problem::kLanes;
+  static constexpr int kRuns = kRows * kColumns / kLanes;
+  static constexpr int kRunsEach = (kRuns + kThreads - 1) / kThreads;
+  static constexpr int kBatch = kRunsEach < 4 ? kRunsEach : 4;
+  static KILN_INLINE int row_of(int run) { return ((run * kThreads) + threadIdx.x) / (kColumns / kLanes); }
+  static KILN_INLINE int column_of(int run) { return ((run * kThreads) + threadIdx.x) % (kColumns / kLanes) * kLanes; }
+
+  KILN_INLINE auto prepare(int first) const {
+    return prepare_each<0, kBatch>([&](int run) {
+      return Problem::prepare(args, batch, op::min(m0 + row_of(first + run), m - 1),
+                              op::min(n0 + column_of(first + run), n - kLanes));
+    });
+  }
+
+  template <class Finishers>
+  KILN_INLINE void finish_runs(int first, const Finishers& finishers) const {
+    finishers.each([&](int run, const auto& finisher) {
+      const int row = row_of(first + run);
+      const int column = column_of(first + run);
+      if (row >= kRows || m0 + row >= m || n0 + column >= n) return;
+      float totals[kLanes] = {};
+#pragma unroll
+      for (int part = 0; part < kDepthWarps; ++part) {
+        add_run(totals, reinterpret_cast<float*>(dynamic_shared()) + ((part * kRows + row) * kPitchSums) + column, 1,
+                part == 0);
+      }
+      finisher(totals);
+    });
+  }
+
+  // The sums pass through shared memory, where the depth's parts meet and rows become whole vectors.
+  KILN_INLINE void share_sums() const {
     auto* shared = reinterpret_cast<float*>(dynamic_shared());
     __syncthreads();
 #pragma unroll
@@ -86,35 +114,9 @@ struct Matmul {
       store_sums<kPitchSums>(shared + ((warp_k * kRows + warp_m + 16 * i) * kPitchSums) + warp_n, sums[i]);
     }
     __syncthreads();
-#pragma unroll 2
-    for (int run = threadIdx.x; run < kRuns; run += kThreads) {
-      const int row = run / (kColumns / kLanes);
-      const int column = run % (kColumns / kLanes) * kLanes;
-      if (m0 + row >= m || n0 + column >= n) continue;
-      float totals[kLanes] = {};
-#pragma unroll
-      for (int part = 0; part < kDepthWarps; ++part) {
-        add_run(totals, shared + ((part * kRows + row) * kPitchSums) + column, 1, part == 0);
-      }
-      Problem::store(args, batch, m0 + row, n0 + column, totals);
-    }
   }
 
-  KILN_INLINE void run() {
-    const int steps = (k + kDepth - 1) / kDepth;
-    // When every step has a stage of its own, all of them load at once.
-    const int ahead = steps <= kStages ? kStages : kStages - 1;
-    if constexpr (Problem::kBIsWeight) {
-      for (int step = 0; step < ahead && step < steps; ++step) load_b(step);
-    }
-    wait_for_previous_kernel();
-    for (int step = 0; step < kStages - 1; ++step) {
-      if (step < steps) {
-        load_a(step);
-        if constexpr (!Problem::kBIsWeight) load_b(step);
-      }
-      commit_copies();
-    }
+  KILN_INLINE void multiply_all(int steps, int ahead) {
     for (int step = 0; step < steps; ++step) {
       const int next = step + kStages - 1;
       const auto load_next = [&] {
@@ -133,7 +135,33 @@ struct Matmul {
       }
       multiply(step);
     }
-    finish();
+    share_sums();
+  }
+
+  KILN_INLINE void run() {
+    const int steps = (k + kDepth - 1) / kDepth;
+    // When every step has a stage of its own, all of them load at once.
+    const int ahead = steps <= kStages ? kStages : kStages - 1;
+    if constexpr (Problem::kBIsWeight) {
+      for (int step = 0; step < ahead && step < steps; ++step) load_b(step);
+    }
+    wait_for_previous_kernel();
+    for (int step = 0; step < kStages - 1; ++step) {
+      if (step < steps) {
+        load_a(step);
+        if constexpr (!Problem::kBIsWeight) load_b(step);
+      }
+      commit_copies();
+    }
+    if constexpr (kRunsEach <= 2) {
+      const auto finishers = prepare(0);
+      multiply_all(steps, ahead);
+      finish_runs(0, finishers);
+    } else {
+      multiply_all(steps, ahead);
+#pragma unroll 1
+      for (int first = 0; first < kRunsEach; first += kBatch) finish_runs(first, prepare(first));
+    }
   }
 };
 

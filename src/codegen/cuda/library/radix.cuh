@@ -111,12 +111,13 @@ struct SumCounts : SortKernel<Problem> {
   }
 };
 
-// Moves each key to its place by one digit. A tile is sorted in shared memory first, so that writes come in runs.
-template <class Problem>
-struct MoveByDigit : RadixKernel<Problem> {
-  using Base = RadixKernel<Problem>;
-  using Key = typename Base::Key;
-  static constexpr int kOwn = Base::kOwn;
+// Finds where each of a tile's keys goes when the tile is sorted by one digit. A warp holds a stretch of the tile,
+// with neighbouring keys in neighbouring lanes, and each thread `held` of them.
+template <int kOwn>
+struct TileRanks {
+  u32 places[kOwn];
+  u32 count;  // Of this thread's digit.
+  u32 first;  // Where that digit starts.
 
   // The lanes that hold this digit too.
   static KILN_INLINE u32 peers_of(u32 digit) {
@@ -124,19 +125,59 @@ struct MoveByDigit : RadixKernel<Problem> {
 #pragma unroll
     for (int bit = 0; bit < 8; ++bit) {
       const bool set = (digit >> bit & 1) != 0;
-      peers &= __ballot_sync(kWholeWarp, set) ^ (set ? 0 : kWholeWarp);
+      const u32 votes = __ballot_sync(kWholeWarp, set);
+      peers &= set ? votes : ~votes;
     }
     return peers;
   }
 
-  KILN_INLINE void run() {
+  template <class Key>
+  KILN_INLINE TileRanks(const Key (&keys)[kOwn], int held, int shift) {
     __shared__ u32 warp_counts[8][256];
+    u32* own_counts = warp_counts[threadIdx.x / 32];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own_counts[(i * 32) + (threadIdx.x % 32)] = 0;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (i >= held) break;
+      const u32 digit = keys[i] >> shift & 255;
+      const u32 peers = peers_of(digit);
+      const u32 earlier = __popc(peers & ((1U << threadIdx.x % 32) - 1));
+      u32 before = 0;
+      if (earlier == 0) before = atomicAdd(own_counts + digit, static_cast<u32>(__popc(peers)));
+      places[i] = __shfl_sync(kWholeWarp, before, __ffs(peers) - 1) + earlier;
+    }
+    __syncthreads();
+    u32 counts[8];
+    count = 0;
+#pragma unroll
+    for (int warp = 0; warp < 8; ++warp) count += counts[warp] = warp_counts[warp][threadIdx.x];
+    u32 next = 0;
+    next = first = sum_before_thread(count, next);
+#pragma unroll
+    for (int warp = 0; warp < 8; next += counts[warp++]) warp_counts[warp][threadIdx.x] = next;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (i < held) places[i] += own_counts[keys[i] >> shift & 255];
+    }
+  }
+};
+
+// Moves each key to its place by one digit. A tile is sorted in shared memory first, so that writes come in runs.
+template <class Problem>
+struct MoveByDigit : RadixKernel<Problem> {
+  using Base = RadixKernel<Problem>;
+  using Key = typename Base::Key;
+  static constexpr int kOwn = Base::kOwn;
+
+  KILN_INLINE void run() {
     __shared__ u32 shifts[256];
-    __shared__ Key tile_keys[256 * kOwn];
-    __shared__ u32 tile_positions[256 * kOwn];
+    __shared__ RankedKey<Key> tile[256 * kOwn];
     const int shift = 8 * static_cast<int>(this->step.pass);
     const int end = this->end;
-    u32* own_counts = warp_counts[threadIdx.x / 32];
     wait_for_previous_kernel();
     u32 unused = 0;
     u32 next = this->counts_of(this->part)[threadIdx.x];
@@ -144,53 +185,101 @@ struct MoveByDigit : RadixKernel<Problem> {
     for (int start = this->begin; start < end; start += 256 * kOwn) {
       Key keys[kOwn];
       u32 positions[kOwn];
-      u32 ranks[kOwn];
       this->load_tile(start, keys);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         const int index = start + Base::place_in_tile(i);
         positions[i] = this->position_at(this->row, op::min(index, end - 1));
         if (index >= end) keys[i] = ~Key{0};
-        own_counts[(i * 32) + (threadIdx.x % 32)] = 0;
       }
-      __syncwarp();
+      const TileRanks<kOwn> ranks(keys, kOwn, shift);
+      shifts[threadIdx.x] = next - ranks.first;
+      next += ranks.count;
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const u32 digit = keys[i] >> shift & 255;
-        const u32 peers = peers_of(digit);
-        const u32 earlier = __popc(peers & ((1U << threadIdx.x % 32) - 1));
-        ranks[i] = own_counts[digit] + earlier;
-        __syncwarp();
-        if (earlier == 0) own_counts[digit] = ranks[i] + __popc(peers);
-        __syncwarp();
-      }
-      __syncthreads();
-      u32 count = 0;
-#pragma unroll
-      for (const auto& counts : warp_counts) count += counts[threadIdx.x];
-      u32 first = sum_before_thread(count, unused);
-      shifts[threadIdx.x] = next - first;
-      next += count;
-#pragma unroll
-      for (auto& counts : warp_counts) {
-        const u32 own = counts[threadIdx.x];
-        counts[threadIdx.x] = first;
-        first += own;
-      }
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const u32 place = own_counts[keys[i] >> shift & 255] + ranks[i];
-        tile_keys[place] = keys[i];
-        tile_positions[place] = positions[i];
-      }
+      for (int i = 0; i < kOwn; ++i) tile[ranks.places[i]] = {keys[i], positions[i]};
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         const int place = (i * 256) + threadIdx.x;
-        const Key key = tile_keys[place];
-        if (start + place < end) this->put(this->row, shifts[key >> shift & 255] + place, key, tile_positions[place]);
+        const auto [key, position] = tile[place];
+        if (start + place < end) this->put(this->row, shifts[key >> shift & 255] + place, key, position);
       }
+    }
+  }
+};
+
+// Sorts a whole row in the shared memory of one block or cluster. Each block holds `run` keys, a multiple of 256.
+template <class Problem, int kMostBlocks>
+struct SortInCluster : RadixKernel<Problem> {
+  using Key = typename RadixKernel<Problem>::Key;
+  using Item = RankedKey<Key>;
+  using Team = Cluster<kMostBlocks>;
+  static constexpr int kOwn = sizeof(Key) == 4 ? 16 : 12;
+
+  KILN_INLINE void run() {
+    __shared__ u32 counts[kMostBlocks][256];
+    __shared__ u32 shifts[256];
+    const int run = static_cast<int>(this->step.run);
+    const int held = run / 256;
+    const int parts = this->parts;
+    const int first_own = (threadIdx.x / 32 * 32 * held) + (threadIdx.x % 32);
+    auto* tile = reinterpret_cast<Item*>(dynamic_shared());
+    Item* arrived = kMostBlocks > 1 ? tile + run : tile;
+    Key keys[kOwn];
+    u32 positions[kOwn];
+    Team::arrive();
+    wait_for_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      // The padding comes last and stays last, since the sort is stable.
+      const int index = (this->part * run) + first_own + (32 * i);
+      const bool inside = i < held && index < this->length;
+      keys[i] = inside ? this->key_at(this->row, index) : ~Key{0};
+      positions[i] = inside ? this->position_at(this->row, index) : 0;
+    }
+    Team::wait();
+#pragma unroll 1
+    for (int shift = 0; shift < 8 * this->kPasses; shift += 8) {
+      const TileRanks<kOwn> ranks(keys, held, shift);
+      if constexpr (kMostBlocks > 1) {
+        for (int other = 0; other < parts; ++other)
+          *Team::in_block(&counts[this->part][threadIdx.x], other) = ranks.count;
+        Team::arrive();
+      }
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if (i < held) tile[ranks.places[i]] = {keys[i], positions[i]};
+      }
+      if constexpr (kMostBlocks > 1) {
+        Team::wait();
+        u32 total = 0;
+        u32 earlier = 0;
+        for (int other = 0; other < parts; total += counts[other++][threadIdx.x]) {
+          if (other == this->part) earlier = total;
+        }
+        shifts[threadIdx.x] = sum_before_thread(total, total) + earlier - ranks.first;
+        __syncthreads();
+        // Places are small enough for a multiplication to divide them exactly.
+        const u32 reciprocal = (0xffffffffU / run) + 1;
+#pragma unroll 4
+        for (int place = threadIdx.x; place < run; place += 256) {
+          const Item item = tile[place];
+          const u32 rank = shifts[item.key >> shift & 255] + place;
+          const u32 owner = __umulhi(rank, reciprocal);
+          *Team::in_block(arrived + (rank - (owner * run)), owner) = item;
+        }
+        Team::arrive();
+      }
+      Team::wait();
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if (i < held)
+          keys[i] = arrived[first_own + (32 * i)].key, positions[i] = arrived[first_own + (32 * i)].position;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (i < held) this->put(this->row, (this->part * run) + first_own + (32 * i), keys[i], positions[i]);
     }
   }
 };

@@ -17,7 +17,7 @@ struct SortStep {
   Items<Key> from;  // If null, the Problem's elements.
   Items<Key> to;    // If null, the result.
   i64* result;
-  i64 run;    // The length of a sorted run, or of the part of a row that one block takes.
+  i64 run;    // The length of the part of a row that one block takes.
   i64 parts;  // Blocks for each row.
   i64 pass;
   u32* counts;  // [row][part][256]
@@ -57,7 +57,7 @@ struct SortKernel {
 
 // Positions break ties, which makes any sorting network stable.
 template <class Key>
-struct RankedKey {
+struct alignas(2 * sizeof(Key)) RankedKey {
   Key key;
   u32 position;
 
@@ -70,9 +70,10 @@ struct RankedKey {
   }
 };
 
-// A bitonic network sorts each run of 8 to 2048 keys. A thread holds eight neighbours in registers.
+// A bitonic network sorts rows of up to 2048 keys, padded to `run`, a power of two. A thread holds eight neighbours in
+// registers.
 template <class Problem>
-struct SortRuns : SortKernel<Problem> {
+struct SortShortRows : SortKernel<Problem> {
   using Key = typename SortKernel<Problem>::Key;
   using Item = RankedKey<Key>;
   static constexpr int kOwn = 8;
@@ -125,14 +126,12 @@ struct SortRuns : SortKernel<Problem> {
     const auto& step = this->step;
     const int members = static_cast<int>(step.run) / kOwn;
     const int member = threadIdx.x & (members - 1);
-    const int which = (blockIdx.x * (256 / members)) + (threadIdx.x / members);
-    const int row = which / static_cast<int>(step.parts);
-    const int start = which % static_cast<int>(step.parts) * static_cast<int>(step.run);
+    const int row = (blockIdx.x * (256 / members)) + (threadIdx.x / members);
     const int end = row < step.rows ? this->length : 0;
     wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      const int index = start + (i * members) + member;
+      const int index = (i * members) + member;
       items[i] = index < end ? Item{this->key_at(row, index), this->position_at(row, index)} : Item{~Key{0}, ~0U};
     }
     order_own<1>(), order_own<3>(), order_own<1>(), order_own<7>(), order_own<2>(), order_own<1>();
@@ -152,57 +151,7 @@ struct SortRuns : SortKernel<Problem> {
     for (int i = 0; i < kOwn; ++i) {
       const int rank = (i * members) + member;
       const int place = ((threadIdx.x - member) * (kOwn + 1)) + rank + (rank / kOwn);
-      if (start + rank < end) this->put(row, start + rank, keys[place], positions[place]);
-    }
-  }
-};
-
-// Merges all of a row's runs at once: a key's rank is the number of keys before it in each of them.
-template <class Problem>
-struct MergeRuns : SortKernel<Problem> {
-  using Key = typename SortKernel<Problem>::Key;
-
-  KILN_INLINE void run() {
-    constexpr int kAtOnce = 4;
-    const auto& step = this->step;
-    const int length = this->length;
-    const int run = static_cast<int>(step.run);
-    const int runs = (length + run - 1) / run;
-    const int row = blockIdx.x / static_cast<int>(step.parts);
-    const int part = blockIdx.x % static_cast<int>(step.parts);
-    const Key* source = step.from.keys + (row * step.length);
-    auto* keys = reinterpret_cast<Key*>(dynamic_shared());
-    wait_for_previous_kernel();
-#pragma unroll 16
-    for (int i = threadIdx.x; i < runs * run; i += 256) keys[i] = i < length ? source[i] : ~Key{0};
-    __syncthreads();
-    for (int index = (part * 256) + threadIdx.x; index < length; index += static_cast<int>(step.parts) * 256) {
-      const u32 position = this->position_at(row, index);
-      const Key key = keys[index];
-      const int own = index >> (31 - __clz(run));
-      int rank = index & (run - 1);
-      for (int first = 0; first < runs - 1; first += kAtOnce) {
-        const Key* found[kAtOnce];
-        Key limit[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const int other = op::min(first + i + (first + i >= own), runs - 1);
-          found[i] = keys + (other * run);
-          // Equal keys count in earlier runs alone. The case in which this wraps is put right below.
-          limit[i] = key + (other < own);
-          rank -= first + i < runs - 1 ? other * run : 0;
-          if (other < own && limit[i] == 0) rank += run;
-        }
-        for (int half = run / 2; half > 0; half /= 2) {
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) found[i] += found[i][half - 1] < limit[i] ? half : 0;
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          if (first + i < runs - 1) rank += static_cast<int>(found[i] - keys) + (*found[i] < limit[i]);
-        }
-      }
-      this->put(row, rank, key, position);
+      if (rank < end) this->put(row, rank, keys[place], positions[place]);
     }
   }
 };

@@ -6,7 +6,7 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 // Neighbouring elements, held as whole words so that they move in as few instructions as can be.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
-  using Word = Either<sizeof(T) * kCount == 2, u16, Either<sizeof(T) == 8, u64, u32>>;
+  using Word = Either<kCount == 1 || sizeof(T) == 8, Bits<T>, Either<sizeof(T) * kCount == 2, u16, u32>>;
   static constexpr int kPerWord = sizeof(Word) / sizeof(T);
   Word words[kCount / kPerWord];
 
@@ -22,21 +22,66 @@ KILN_INLINE Vector<T, kCount> load_vector(const T* address, bool valid = true) {
   return vector;
 }
 
-template <int kCount, class T>
-KILN_INLINE void store_vector(T* address, const Wide<T> (&values)[kCount]) {
+template <class T, int kCount>
+KILN_INLINE Vector<T, kCount> make_vector(const Wide<T> (&values)[kCount]) {
   using Packed = Vector<T, kCount>;
   Packed vector{};
 #pragma unroll
   for (int lane = 0; lane < kCount; ++lane) {
     auto& word = vector.words[lane / Packed::kPerWord];
-    if constexpr (kIsHalf<T>) {
+    if constexpr (kIsHalf<T> && kCount > 1) {
       if (lane % 2 == 1) word = pack_pair<kSame<T, bf16>>(values[lane - 1], values[lane]);
     } else {
-      word |= typename Packed::Word{bitcast<Bits<T>>(values[lane])} << (lane % Packed::kPerWord * 8 * sizeof(T));
+      word |= typename Packed::Word{bitcast<Bits<T>>(narrow<T>(values[lane]))}
+              << (lane % Packed::kPerWord * 8 * sizeof(T));
     }
   }
-  *reinterpret_cast<Packed*>(address) = vector;
+  return vector;
 }
+
+template <int kCount, class T>
+KILN_INLINE void store_vector(T* address, const Wide<T> (&values)[kCount]) {
+  *reinterpret_cast<Vector<T, kCount>*>(address) = make_vector<T, kCount>(values);
+}
+
+// Cheaper forms for results that are rounded to half precision. This one is within 1e-6 of the truth.
+KILN_INLINE float one_plus_erf(float x) {
+  const float size = op::abs(x);
+  float exponent = op::fma(-0.0029441586F, size, 0.029590044F);
+  exponent = op::fma(op::fma(op::fma(exponent, size, -0.14866564F), size, -0.91850936F), size, -1.6278890F);
+  const float tail = fast_exp2(exponent * size);
+  return x < 0 ? tail : 2 - tail;
+}
+KILN_INLINE float over_one_plus_exp(float dividend, float x) {
+  return dividend * fast_reciprocal(1 + fast_exp2(x * 1.44269504F));
+}
+
+// The blocks of a cluster, which exist from Hopper on. `kMostBlocks` is 1 for a kernel that never runs in one.
+template <int kMostBlocks>
+struct Cluster {
+  static KILN_INLINE int size() {
+    int blocks = 1;
+    if constexpr (kMostBlocks > 1) asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+    return blocks;
+  }
+  // A barrier in two halves, for all threads that have not exited.
+  static KILN_INLINE void arrive() {
+    if constexpr (kMostBlocks > 1) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  }
+  static KILN_INLINE void wait() {
+    if constexpr (kMostBlocks > 1) {
+      asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+    } else {
+      __syncthreads();
+    }
+  }
+  // The same place in the shared memory of another block, which must have started.
+  template <class T>
+  static KILN_INLINE T* in_block(T* shared, [[maybe_unused]] int rank) {
+    if constexpr (kMostBlocks > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+    return shared;
+  }
+};
 
 // An element of a template's operand. One that is not valid is zero, and its address must not be used.
 template <class T>

@@ -52,6 +52,32 @@ KILN_INLINE void store_sums(float* corner, const float (&sums)[kTiles][4]) {
   }
 }
 
+// Holds what the epilogue has loaded for several runs, so that those loads overlap each other and the product.
+template <int kFirst, int kCount, class Finisher>
+struct Finishers {
+  Finisher first;
+  Finishers<kFirst + 1, kCount - 1, Finisher> rest;
+
+  template <class Prepare>
+  KILN_INLINE explicit Finishers(const Prepare& prepare) : first(prepare(kFirst)), rest(prepare) {}
+  template <class Use>
+  KILN_INLINE void each(const Use& use) const {
+    use(kFirst, first);
+    rest.each(use);
+  }
+};
+template <int kFirst, class Finisher>
+struct Finishers<kFirst, 0, Finisher> {
+  template <class Prepare>
+  KILN_INLINE explicit Finishers(const Prepare& /*prepare*/) {}
+  template <class Use>
+  KILN_INLINE void each(const Use& /*use*/) const {}
+};
+template <int kFirst, int kCount, class Prepare>
+KILN_INLINE auto prepare_each(const Prepare& prepare) {
+  return Finishers<kFirst, kCount, decltype(prepare(0))>(prepare);
+}
+
 // totals += scale * the run, or just the latter.
 template <int kLanes>
 KILN_INLINE void add_run(float (&totals)[kLanes], const float* run, float scale, bool first) {
