@@ -22,7 +22,7 @@ std::vector<Value> convert(int converter, const Conversion& conversion) {
   const auto [json, refusal] = nb::cast<std::pair<std::string, std::string>>(ask("expand", converter, conversion.node));
   if (!refusal.empty()) throw Error(Fault::Unsupported, refusal);
   const aten::Graph graph = aten::import_program(json).graph;
-  std::vector<Value> inputs = mapped(tensor_arguments(conversion.node), conversion.value_of);
+  std::vector<Value> inputs = mapped(tensor_arguments(conversion.node), std::cref(conversion.value_of));
   for (const int constant : slice_of(graph.inputs, inputs.size(), graph.inputs.size())) {
     const auto* tensor = std::get_if<aten::TensorMeta>(&graph.nodes[constant].results.at(0));
     inputs.push_back(tensor != nullptr ? conversion.net.weight({graph.nodes[constant].origin->node, tensor->type})
@@ -36,7 +36,6 @@ void load_converters(const std::string& own_path, const std::string& path) {
   dlopen(own_path.c_str(), RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
   void* library = dlopen(path.c_str(), RTLD_NOW);
   void* entry = library != nullptr ? dlsym(library, "kiln_add_converters") : nullptr;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps this message for each thread.
   if (entry == nullptr) fail(Fault::Environment, "cannot load converters: {}", dlerror());
   reinterpret_cast<void (*)(Registry&)>(entry)(Registry::global());
 }

@@ -110,7 +110,7 @@ class Frame {
     return data_of(slots_[slot]);
   }
 
-  std::array<std::byte, 24576> room_;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<std::byte, 24576> room_;
   std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
   std::pmr::vector<nb::object> slots_;
 };

@@ -27,7 +27,7 @@ def without_assumptions() -> Iterator[None]:
 
 def _slice(original: Callable[..., Any], mode: Any, op: Any, x: torch.Tensor, *args: Any) -> Any:
     """PyTorch would treat the length of `x[:2]` as data if x may be shorter, and an engine would wait for it."""
-    dim, start, end, step = (*args, *(0, None, None, 1)[len(args) :])
+    dim, start, end, step = [*args, *[0, None, None, 1][len(args) :]]
     numbers = [each for each in (*x.shape, start, end, step) if isinstance(each, torch.SymInt)]
     if not numbers or x.dim() == 0 or free_unbacked_symbols(numbers) or step <= 0:
         return original(mode, op, x, *args)

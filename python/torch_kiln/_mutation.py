@@ -188,15 +188,18 @@ def _keeps_type(node: Node, twin: OpOverload, known: dict[Any, bool]) -> bool:
     return known[call]
 
 
+def _escapes_its_schema(node: Node) -> bool:
+    """PyTorch's functionalization goes by schemas, so a view or a write that none declares has to be spelled out."""
+    if node.target is aten.instance_norm.default:
+        return updates_statistics(node)
+    results = [node, *filter(graphs.is_item, node.users)]
+    return isinstance(node.target, OpOverload) and not _declares_a_view(node.target) and any(map(base_of, results))
+
+
 def _retrace(graph: Graph, mode: FakeTensorMode) -> tuple[Graph, dict[Node, Node]]:
     """PyTorch's own functionalization."""
     for node in list(graph.nodes):
-        # It goes by schemas, so a view that none declares is spelled out.
-        results = [node, *filter(graphs.is_item, node.users)]
-        hidden = (
-            isinstance(node.target, OpOverload) and not _declares_a_view(node.target) and any(map(base_of, results))
-        )
-        if hidden and (body := graphs.trace_call(node.target.decompose, node, mode)):
+        if _escapes_its_schema(node) and (body := graphs.trace_call(node.target.decompose, node, mode)):
             graphs.inline(node, body, node.all_input_nodes)
     run = graphs.replaying(graph)
     old_inputs = graphs.placeholders(graph)

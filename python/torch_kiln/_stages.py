@@ -112,7 +112,8 @@ class Division:
 
     def _engine(self, members: list[int], outputs: list[Ref], updates: dict[Ref, Ref], *, is_first: bool) -> Stage:
         """The first engine checks all of the arguments."""
-        taken, measured = [], []
+        taken: list[int] = []
+        measured: list[int] = []
         for node in graphs.placeholders(self.program.graph) if is_first else ():
             value, ref = value_of(node), self.refs[node]
             if node.meta[SOURCE].role == "argument" and isinstance(value, torch.Tensor | torch.SymInt):

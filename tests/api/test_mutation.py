@@ -164,7 +164,10 @@ def test_a_loaded_program_keeps_its_views(tmp_path):
 
 
 def test_a_model_in_training_mode_draws_a_warning():
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout(1e-9))
-    with pytest.warns(UserWarning, match="aten.batch_norm.default, aten.dropout.default in training mode"):
-        compiled = CPU.check(model, (torch.randn(8, 3),), (torch.randn(8, 3),), require_full_compilation=False)
-    torch.testing.assert_close(dict(compiled.named_buffers()), dict(model.named_buffers()))
+    model = torch.nn.Sequential(
+        torch.nn.BatchNorm1d(3), torch.nn.InstanceNorm1d(3, track_running_stats=True), torch.nn.Dropout(1e-9)
+    )
+    with pytest.warns(UserWarning, match="aten.batch_norm.default, aten.dropout.default, .* in training mode"):
+        compiled = CPU.check(model, (torch.randn(8, 3, 4),), (torch.randn(8, 3, 4),), require_full_compilation=False)
+    for name in ("0.running_mean", "0.running_var", "0.num_batches_tracked", "1.running_mean", "1.running_var"):
+        assert_same(compiled.get_buffer(name), model.get_buffer(name))
