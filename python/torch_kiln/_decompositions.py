@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from torch_kiln._fused_layers import encoder_layer
+
 
 @functools.cache
 def _core_table() -> dict[Any, Callable[..., Any]]:
-    return dict(torch._decomp._core_aten_decompositions_post_autograd())
+    own = {torch.ops.aten._transformer_encoder_layer_fwd.default: encoder_layer}
+    return {**torch._decomp._core_aten_decompositions_post_autograd(), **own}
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:

@@ -90,6 +90,19 @@ def test_the_backend_takes_numbers_and_mutation(target, dynamo, mode):
         target.compare(dynamo(model, dynamic=True, fullgraph=True), model, runs)
 
 
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_the_backend_opens_pytorchs_fused_encoder_layer(norm_first, activation):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, activation=activation, batch_first=True, norm_first=norm_first)
+    layer.eval()
+    padding, causal = torch.arange(5) >= torch.tensor([[3], [5]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def model(x):
+        return layer(x), layer(x, src_key_padding_mask=padding), layer(x, causal), layer(x, causal, padding)
+
+    options = {**CPU.settings, "require_full_compilation": True}
+    CPU.compare(torch.compile(model, backend=kiln_backend, options=options), model, [(torch.randn(2, 5, 8),)])
+
+
 def test_the_backend_follows_autocast(target, dynamo):
     model, x = torch.nn.Linear(4, 4).to(target.device), torch.randn(2, 4, device=target.device)
     with torch.autocast(target.device, torch.bfloat16):
