@@ -1,14 +1,16 @@
 """An engine's outputs are fresh tensors. Where eager's share memory, PyTorch takes the same views after the call."""
 
 import collections
+import itertools
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from torch_kiln import _graphs as graphs
 from torch_kiln._graphs import SOURCE, value_of
-from torch_kiln._mutation import functional_twin, mutates, view_chain, written_roots
+from torch_kiln._mutation import mutates, view_chain, written_roots
 from torch_kiln._program import Program
 
 RESULT = "kiln_result"
@@ -21,50 +23,58 @@ def split_off_views(program: Program) -> Graph:
     """
     values = graphs.outputs(program.graph)
     count = len(values) - len(program.updated)
-    chains = {value: view_chain(value) for value in values[:count] if isinstance(value, Node)}
+    chains = {value: _chain(value) for value in values[:count] if isinstance(value, Node)}
     sharing = collections.Counter(chain[-1] for chain in chains.values())
-    written = written_roots(program.graph)
-    views = Graph()
-    copies: dict[Node, Node] = {}
-    results: list[Node] = []
+    views = _Views(program)
+    leaves = {
+        value: views.replay(chain) if views.is_visible(chain[-1]) or sharing[chain[-1]] > 1 else views.receive(value)
+        for value, chain in chains.items()
+    }
+    views.graph.output(map_arg(tuple(values[:count]), leaves.__getitem__))
+    graphs.set_outputs(program.graph, [*views.results, *values[count:]])
+    return views.graph
 
-    def is_visible(root: Node) -> bool:
-        source = root.meta.get(SOURCE) if root.op == "placeholder" else None
-        return source is not None and (source.role != "weight" or root in written or source in program.updated)
 
-    def received(node: Node) -> Node:
-        if node not in copies:
-            copies[node] = views.placeholder(node.name)
-            copies[node].meta["val"] = value_of(node)
-            if is_visible(node):
-                copies[node].meta[SOURCE] = node.meta[SOURCE]
+def _chain(node: Node) -> list[Node]:
+    """After `t_()` and the like, the tensor that the chain would lead to no longer has its old shape."""
+    chain = view_chain(node)
+    reshaped = (i for i, each in enumerate(chain) if torch.Tag.inplace_view in getattr(each.target, "tags", ()))
+    return chain[: next(reshaped, len(chain)) + 1]
+
+
+class _Views:
+    def __init__(self, program: Program) -> None:
+        self.graph = Graph()
+        self.results: list[Node] = []  # What the program has to give.
+        self._copies: dict[Node, Node] = {}
+        self._written = {*program.updated, *(root.meta.get(SOURCE) for root in written_roots(program.graph))}
+
+    def is_visible(self, node: Node) -> bool:
+        """Whether the caller can reach the tensor. A weight is only a snapshot, unless the model writes to it."""
+        source = node.meta.get(SOURCE) if node.op == "placeholder" else None
+        return source is not None and (source.role != "weight" or source in self._written)
+
+    def receive(self, node: Node) -> Node:
+        if node not in self._copies:
+            copy = self._copies[node] = self.graph.placeholder(node.name)
+            copy.meta["val"] = value_of(node)
+            if self.is_visible(node):
+                copy.meta[SOURCE] = node.meta[SOURCE]
             else:
-                copies[node].meta[RESULT] = len(results)
-                results.append(node)
-        return copies[node]
+                copy.meta[RESULT] = len(self.results)
+                self.results.append(node)
+        return self._copies[node]
 
-    def replayed(chain: list[Node]) -> Node:
-        current = received(chain[-1])
-        for base, node in zip(chain[:0:-1], chain[-2::-1], strict=True):
-            if node not in copies:
-                copies[node] = _replay(node, lambda each, base=base, at=current: at if each is base else received(each))
-            current = copies[node] = copies[node] or current
-        return current
+    def replay(self, chain: list[Node]) -> Node:
+        self.receive(chain[-1])
+        for base, node in itertools.pairwise(reversed(chain)):
+            if node not in self._copies:
+                self._copies[node] = self._view(node, base)
+        return self._copies[chain[0]]
 
-    def leaf(value: Any) -> Any:
-        if not isinstance(value, Node):
-            return value
-        root = chains[value][-1]
-        return replayed(chains[value]) if is_visible(root) or sharing[root] > 1 else received(value)
-
-    def _replay(node: Node, argument: Any) -> Any:
+    def _view(self, node: Node, base: Node) -> Node:
         call: Any = node.args[0] if graphs.is_item(node) else node
-        if mutates(call) and torch.Tag.inplace_view not in call.target.tags:
-            return None
-        copy = views.node_copy(call, argument)
-        copy.target = (mutates(call) and functional_twin(call.target)) or call.target
-        return copy if call is node else views.node_copy(node, lambda _: copy)
-
-    views.output(tuple(leaf(value) for value in values[:count]))
-    graphs.set_outputs(program.graph, [*results, *values[count:]])
-    return views
+        if mutates(call):
+            return self._copies[base]
+        copy = self.graph.node_copy(call, self.receive)
+        return copy if call is node else self.graph.node_copy(node, lambda _: copy)

@@ -42,11 +42,7 @@ class Assembly:
         program = lowering.program
         leaves = iter([self._argument_leaf(self._inputs[source]) for source in program.leaves])
         parameters = [
-            _core.Parameter(
-                each.name,
-                -1 if each.position is None else each.position,
-                argument_tree(each.structure, each.name, leaves),
-            )
+            _core.Parameter(each.name, each.position, argument_tree(each.structure, each.name, leaves))
             for each in program.parameters
         ]
         stages, results, updates = division.stages()
@@ -82,9 +78,8 @@ class Assembly:
         if source.role == "weight":
             return source.value.detach().to(device, copy=True)
         if source.name not in self.state:
-            self.state[source.name] = (
-                source.value if source.value.device == device else source.value.detach().to(device)
-            )
+            moves = source.value.device != device
+            self.state[source.name] = source.value.detach().to(device) if moves else source.value
         return self.state[source.name]
 
     def _argument_leaf(self, node: Node) -> Callable[[str], _core.Tree]:
@@ -155,12 +150,10 @@ class Assembly:
 
     def _add_views(self, views: Graph, results: list[Any]) -> list[Any]:
         """Returns the key, or the constant value, of each leaf of the result."""
-        keys: dict[Node, Any] = {
-            node: results[node.meta[RESULT]]
-            if RESULT in node.meta
-            else self._division.refs[self._inputs[node.meta[SOURCE]]]
-            for node in graphs.placeholders(views)
-        }
+        keys: dict[Node, Any] = {}
+        for node in graphs.placeholders(views):
+            source = node.meta.get(SOURCE)
+            keys[node] = self._division.refs[self._inputs[source]] if source else results[node.meta[RESULT]]
         leaves = graphs.outputs(views)
         if computed := list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Node) and leaf not in keys)):
             calls = [node for node in views.nodes if node.op == "call_function"]

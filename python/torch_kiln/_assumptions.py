@@ -12,6 +12,7 @@ from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 _SLICE = torch.ops.aten.slice.Tensor
+_SLICE_DEFAULTS = (0, None, None, 1)
 
 
 @contextlib.contextmanager
@@ -25,12 +26,12 @@ def without_assumptions() -> Iterator[None]:
         yield
 
 
-def _slice(original: Callable[..., Any], mode: Any, op: Any, x: torch.Tensor, *args: Any) -> Any:
+def _slice(original: Callable[..., Any], mode: Any, op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """PyTorch would treat the length of `x[:2]` as data if x may be shorter, and an engine would wait for it."""
-    dim, start, end, step = [*args, *[0, None, None, 1][len(args) :]]
+    dim, start, end, step = args + _SLICE_DEFAULTS[len(args) :]
     numbers = [each for each in (*x.shape, start, end, step) if isinstance(each, torch.SymInt)]
-    if not numbers or x.dim() == 0 or free_unbacked_symbols(numbers) or step <= 0:
-        return original(mode, op, x, *args)
+    if kwargs or not numbers or x.dim() == 0 or free_unbacked_symbols(numbers) or step <= 0:
+        return original(mode, op, x, *args, **kwargs)
     sizes, strides = list(x.shape), list(x.stride())
 
     def clamped(index: Any) -> Any:

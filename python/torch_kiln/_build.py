@@ -10,6 +10,7 @@ from torch_kiln._assemble import Assembly
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._fallback import Placement
 from torch_kiln._lower import Lowering
+from torch_kiln._mutation import storage_of
 from torch_kiln._program import Program
 from torch_kiln._report import fallback_lines, report
 from torch_kiln._selection import warn_of_unmatched
@@ -47,10 +48,10 @@ class Build:
 
 
 def _mark_state(programs: list[Program]) -> None:
-    """What one variant of a model writes to, none may take a snapshot of."""
-    written = {source.name for program in programs for source in program.updated if source.role != "argument"}
+    """No variant of a model may take a snapshot of memory that one of them writes to."""
+    written = {storage_of(source.value) for program in programs for source in program.updated} - {None}
     for source in (source for program in programs for source in program.inputs()):
-        source.role = "state" if source.role == "weight" and source.name in written else source.role
+        source.role = "state" if storage_of(source.value) in written else source.role
 
 
 def assemble(builds: list[Build]) -> list[Assembly]:

@@ -37,7 +37,8 @@ _STATISTICS: dict[Any, str] = {
 }
 
 
-def _storage(value: Any) -> int | None:
+def storage_of(value: Any) -> int | None:
+    """What tensors that share memory have in common."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return value.untyped_storage()._cdata if is_dense else None
 
@@ -64,15 +65,15 @@ def base_of(node: Node) -> Node | None:
         return None
     if op._schema.is_mutable or not op._can_decompose():
         return _declared_base(call, 0 if call is node else node.args[1])
-    tensors: dict[int | None, Node] = {_storage(value_of(each)): each for each in reversed(call.all_input_nodes)}
+    tensors: dict[int | None, Node] = {storage_of(value_of(each)): each for each in reversed(call.all_input_nodes)}
     tensors.pop(None, None)
-    if _storage(value_of(node)) in tensors:
-        return tensors[_storage(value_of(node))]
+    if storage_of(value_of(node)) in tensors:
+        return tensors[storage_of(value_of(node))]
     if not _declares_a_view(op) and op.overloadpacket not in _UNDECLARED_VIEWS:
         return None
     # Whether `reshape` copies depends on strides, and the fake tensors of a loaded program share nothing.
     again = graphs.fake_call(call.target, call.args, call.kwargs)
-    return tensors.get(_storage(again if call is node else again[node.args[1]]))
+    return tensors.get(storage_of(again if call is node else again[node.args[1]]))
 
 
 def view_chain(node: Node) -> list[Node]:
@@ -109,7 +110,7 @@ def mutates(node: Node) -> bool:
 
 
 @functools.cache
-def functional_twin(target: Any) -> OpOverload | None:
+def _functional_twin(target: Any) -> OpOverload | None:
     """The operator that returns what this one writes to its first argument."""
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return None
@@ -150,7 +151,7 @@ def _rename_writes(graph: Graph) -> dict[Node, Node] | None:
         base = base_of(node)
         root = roots[node] = node if base is None else roots[base]
         if mutates(node):
-            twin = functional_twin(node.target)
+            twin = _functional_twin(node.target)
             if twin is None or base is None or not _keeps_type(node, twin, known):
                 return None
             group = sharers[root]

@@ -24,7 +24,7 @@ class Parameter:
     """One argument of the model."""
 
     name: str
-    position: int | None  # None if it is passed by name alone.
+    position: int  # Negative if it is passed by name alone.
     structure: pytree.TreeSpec
 
 
@@ -91,7 +91,7 @@ def from_exported(exported: ExportedProgram) -> Program:
         graph,
         mode,
         sizes,
-        parameters=[Parameter(name, i if i < len(args) else None, structures[i]) for i, name in enumerate(names)],
+        parameters=[Parameter(name, i if i < len(args) else -1, structures[i]) for i, name in enumerate(names)],
         leaves=[node.meta[SOURCE] for node in arguments],
         result_structure=exported.call_spec.out_spec,
         updated=_sort_outputs(exported, graph),

@@ -133,7 +133,7 @@ class Tracer:
         declared = inspect.signature(self.module.forward).parameters.values()
         positional = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
         for parameter in program.parameters:
-            if parameter.position is None and parameter.name in positional:
+            if parameter.position < 0 and parameter.name in positional:
                 parameter.position = positional.index(parameter.name)
         return program
 

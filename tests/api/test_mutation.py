@@ -50,6 +50,11 @@ def changing_a_shape(x):
     return (x + 1).unsqueeze_(0).transpose_(0, 2) * 2
 
 
+def viewing_after_a_change_of_shape(x):
+    y = (x + 1).t_()
+    return y, y[0]
+
+
 def inside_no_grad(x):
     with torch.no_grad():
         x.mul_(2)
@@ -68,6 +73,7 @@ def inside_no_grad(x):
         with_a_cast,
         into_out,
         changing_a_shape,
+        viewing_after_a_change_of_shape,
         inside_no_grad,
     ],
 )
@@ -155,6 +161,19 @@ def test_a_buffer_that_is_assigned_anew(nested):
     subject, reference = (torch.nn.Sequential(Total()) if nested else Total() for _ in range(2))
     compiled = torch_kiln.compile(subject, [torch.ones(3)], device="cpu")
     CPU.compare(compiled, reference, [(torch.randn(3),) for _ in range(3)])
+
+
+def test_a_buffer_that_overlaps_a_written_one_is_never_stale():
+    class Model(Counter):
+        def forward(self, x):
+            self.inner.total.add_(x)
+            return self.head * 2
+
+    model = Model()
+    model.register_buffer("head", model.inner.total[:2])
+    compiled = torch_kiln.compile(model, [torch.ones(3)], device="cpu")
+    with pytest.raises(torch_kiln.InputError, match="must not share memory"):
+        compiled(torch.ones(3))
 
 
 def test_a_loaded_program_keeps_its_views(tmp_path):
