@@ -61,8 +61,9 @@ if(bindings)
   target_link_libraries(_core PRIVATE kiln)
   install(TARGETS _core LIBRARY DESTINATION torch_kiln)
   # For converters that users write in C++.
-  install(DIRECTORY src/aten src/convert src/network src/shape src/support "${FMT_INCLUDE}/fmt"
+  install(DIRECTORY src/aten src/network src/shape src/support "${FMT_INCLUDE}/fmt"
           DESTINATION torch_kiln/include FILES_MATCHING PATTERN "*.h")
+  install(FILES src/convert/registry.h DESTINATION torch_kiln/include/convert)
 endif()
 
 if(KILN_TESTS)

@@ -26,7 +26,8 @@ SOURCE = "kiln_source"
 SUBGRAPH = "kiln_subgraph"
 INSIDE = "kiln_inside"  # The converters and decompositions that a node came out of.
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ORIGIN = ("nn_module_stack", "stack_trace", INSIDE)
+_PLACE = ("nn_module_stack", "stack_trace")
+_ORIGIN = (*_PLACE, INSIDE)
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,6 +76,19 @@ def arguments_of(node: Node) -> dict[str, Any]:
         parameter.name: node.args[i] if i < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
         for i, parameter in enumerate(node.target._schema.arguments)
     }
+
+
+def signature(node: Node) -> str:
+    """Equal for two calls that trace to the same graph."""
+
+    def described(each: Node) -> Any:
+        value = value_of(each)
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        layout = (value.device, value.stride(), value.storage_offset()) if is_dense else None
+        # A trace may read the value of a small constant.
+        return node.all_input_nodes.index(each), value, layout, getattr(value, "constant", None)
+
+    return repr((node.target, map_arg((node.args, node.kwargs), described), value_of(node), node.meta.get(INSIDE)))
 
 
 def is_item(node: Node) -> bool:
@@ -243,16 +257,20 @@ def insert_call(before: Node, target: Callable[..., Any], *args: Any, like: Node
     return node
 
 
-def inline(node: Node, body: Graph, inputs: Sequence[Any], *, prefix: str = "") -> None:
-    """Replaces a node by a graph, which gives one value for each of the node's results."""
+def inline(node: Node, body: Graph, inputs: Sequence[Any], *, keep_origins: bool = True) -> None:
+    """Replaces a node by a graph, which gives one value for each of the node's results.
+
+    Without `keep_origins` the new nodes are named after the node, and take its place in the user's code.
+    """
     graph = node.graph
+    prefix, origin = ("", {}) if keep_origins else (f"{node.name}_", {key: node.meta.get(key) for key in _PLACE})
     copies: dict[Node, Any] = dict(zip(placeholders(body), inputs, strict=False))
     with graph.inserting_before(node):
         for inner in body.nodes:
             if inner not in copies and inner.op != "output":
                 args, kwargs = map_arg((inner.args, inner.kwargs), copies.__getitem__)
                 copies[inner] = graph.create_node(inner.op, inner.target, args, kwargs, name=prefix + inner.name)
-                copies[inner].meta.update(inner.meta)
+                copies[inner].meta.update(inner.meta | origin)
     results: Any = map_arg(outputs(body), copies.__getitem__)
     several = isinstance(value_of(node), list | tuple) or any(map(is_item, node.users))
     for reader in list(node.users) if several else [node]:

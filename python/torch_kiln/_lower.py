@@ -46,6 +46,7 @@ class Lowering:
         self.selection = Selection(settings, program.mode)
         self.nodes: dict[int, Node] = {}  # By the key that C++ knows them by.
         self.weights: dict[str, torch.Tensor] = {}  # Those that converters add.
+        self._decomposed: dict[str, Graph | str] = {}
         self.notes: dict[Node, str] = {}  # Why a node was not decomposed.
         self.expansions: dict[Any, tuple[str, str]] = {}  # A converter runs once for each node.
 
@@ -124,34 +125,40 @@ class Lowering:
         body = None if function in _makers(node) else self.trace(function, node, function)
         if body is not None:
             self.simplify(body)
-            graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
+            graphs.inline(node, body, node.all_input_nodes, keep_origins=False)
 
     def _try_to_decompose(self, node: Node) -> bool:
         """Replaces the node if engines can take all that stands in for it. Otherwise PyTorch runs it better whole."""
         op = node.target
         if not isinstance(op, OpOverload) or self.selection.exclusion(node) or _makers(node).count(op) > 1:
             return False
-        function = decomposition_of(op)
-        if function is None:
+        # Tracing takes tens of milliseconds, and a model repeats its layers.
+        call = graphs.signature(node)
+        body = self._decomposed.get(call) or self._decompose(node, op)
+        if isinstance(body, str):
+            self._decomposed[call] = self.notes[node] = body
             return False
+        if not any(SOURCE in inner.meta or inner.meta.get("unbacked_bindings") for inner in body.nodes):
+            self._decomposed[call] = body
+        graphs.inline(node, body, node.all_input_nodes, keep_origins=False)
+        return True
+
+    def _decompose(self, node: Node, op: OpOverload) -> Graph | str:
+        """What stands in for the node, or else why nothing does."""
+        function = decomposition_of(op)
         # A decomposition that branches on a size would narrow an exported program, so PyTorch had better run it.
         may_narrow = self.program.takes_new_guards or self.settings.require_full_compilation
         try:
             with contextlib.nullcontext() if may_narrow else self.program.sizes.refusing_guards():
-                body = graphs.trace_call(function, node, self.program.mode)
+                body = function and graphs.trace_call(function, node, self.program.mode)
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
-            self.notes[node] = f"its decomposition fails: {str(error).partition(os.linesep)[0]}"
-            return False
+            return f"its decomposition fails: {str(error).partition(os.linesep)[0]}"
         if body is None:
-            return False
+            return "it has no decomposition"
         body = self._prepared(body, node, op)
-        if refused := self.simplify(body):
-            needed = dict.fromkeys(graphs.operator_name(inner.target) for inner in refused)
-            self.notes[node] = f"its decomposition needs {', '.join(needed)}"
-            return False
-        graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
-        return True
+        needed = dict.fromkeys(graphs.operator_name(inner.target) for inner in self.simplify(body))
+        return f"its decomposition needs {', '.join(needed)}" if needed else body
 
     def _simplify_subgraphs(self, node: Node) -> None:
         for holder in node.all_input_nodes:

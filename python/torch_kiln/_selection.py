@@ -117,7 +117,7 @@ class Selection:
                 if any(name.split(".")[:2] == str(other).split(".") for name in self._named):
                     body = graphs.trace_call(function or node.target.decompose, node, self._mode)
                     if body and any(self._named & _names_of(inner.target) for inner in body.nodes):
-                        graphs.inline(node, body, node.all_input_nodes, prefix=f"{node.name}_")
+                        graphs.inline(node, body, node.all_input_nodes, keep_origins=False)
                         break
 
 

@@ -143,6 +143,19 @@ def test_a_decomposition_never_narrows_a_program():
     )
 
 
+def test_a_repeated_decomposition_keeps_its_own_arguments():
+    def model(x):
+        pairs = (x, x), (x, x * 2), (x * 3, x), (x.double(), x)
+        return [torch.special.xlog1py(*pair) for pair in pairs], [x.renorm(2, 0, limit) for limit in (0.5, 0.25, 0.5)]
+
+    CPU.check(model, (torch.rand(3, 4),))
+
+
+def test_sizes_from_data_may_stay_in_pytorch():
+    with pytest.raises(torch_kiln.UnsupportedOperatorError, match=r"nonzero.*fallback_data_dependent_ops"):
+        CPU.compile(lambda x: x.relu().nonzero() + 1, runs()[0], fallback_data_dependent_ops=True)
+
+
 def test_min_block_size():
     def model(x):
         return opaque(x.relu()).sin().cos().exp()
