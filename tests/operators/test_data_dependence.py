@@ -67,7 +67,7 @@ def test_an_assertion_on_a_tensor(target):
         return x.log()
 
     compiled = target.check(guarded, (T([1.0, 2.0]),))
-    with pytest.raises(torch_kiln.ModelAssertionError, match="x must be {positive}"):
+    with pytest.raises(torch_kiln.ModelAssertionError, match=r"x must be \{positive\}"):
         compiled(target.place(T([1.0, -2.0])))
     target.compare(compiled, guarded, [(T([3.0, 2.0]),)])
 

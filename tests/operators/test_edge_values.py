@@ -14,7 +14,11 @@ INF, NAN = torch.inf, torch.nan
 SPECIAL = T([-2.5, -1.0, -0.5, -0.0, 0.0, 0.5, 1.0, 1.5, 2.5, 100.0, -100.0, 3e9, -1e30, INF, -INF, NAN])
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-UNARY = ["abs", "neg", "sign", "signbit", "ceil", "floor", "trunc", "round", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erfinv", "sigmoid", "square", "logical_not", "bitwise_not", "isnan", "isinf", "isfinite", "nan_to_num", "deg2rad", "relu"]
+UNARY = """
+abs neg sign signbit ceil floor trunc round reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan
+asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv sigmoid square logical_not bitwise_not isnan isinf
+isfinite nan_to_num deg2rad relu
+"""
 
 
 def accepted(functions, *args):
@@ -35,7 +39,7 @@ def accepted(functions, *args):
 )
 def test_unary_operators(target, dtype):
     x = (SPECIAL if dtype.is_floating_point else T([0, 1, -1, 2, -7, 20, 127, -128])).to(dtype)
-    functions = accepted([getattr(torch, name) for name in UNARY], x)
+    functions = accepted([getattr(torch, name) for name in UNARY.split()], x)
     target.check(lambda x: {each.__name__: each(x) for each in functions}, (x,), (x[:3],), dynamic_shapes=({0: D},))
 
 

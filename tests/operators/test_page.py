@@ -25,8 +25,8 @@ def generated():
         )
         rows[next(covering, "language")].append(f"`{name.removeprefix('aten.')}`")
     lines = [
-        f"The registry has these {len(names)} names. One with no namespace is ATen's, and one with no overload stands for",
-        "all of them. This table is written by `PYTHONPATH=tests python tests/operators/test_page.py`.",
+        f"The registry has these {len(names)} names. One with no namespace is ATen's, and one with no overload stands",
+        "for all. This table is written by `PYTHONPATH=tests python tests/operators/test_page.py`.",
         "",
         "| Family | Operators |",
         "|---|---|",
