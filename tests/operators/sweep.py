@@ -54,10 +54,13 @@ class Sample:
         self.leaves, self.structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
-    def __call__(self, tensors, device="cpu"):
+    def arguments(self, tensors):
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return pytree.tree_unflatten(leaves, self.structure)
+
+    def __call__(self, tensors, device="cpu"):
+        first, args, kwargs = self.arguments(tensors)
         return pytree.tree_leaves(
             self.op(first, *args, **(kwargs | ({"device": device} if "device" in kwargs else {})))
         )
@@ -90,6 +93,14 @@ def samples_of(op, dtype, limit):
 def verify(sample, actual):
     if "empty" in sample.op.name or sample.op.name.startswith("resize"):  # Their values are undefined.
         assert [(each.shape, each.dtype) for each in actual] == [(each.shape, each.dtype) for each in sample.expected]
+        return
+    if sample.op.name == "topk" and sample.tensors[0].dim():
+        # The order of ties is open, so the indices need only be distinct and lead to the right values.
+        x, args, _ = sample.arguments(sample.tensors)
+        dim = (*args, -1)[1]
+        values, indices = (each.cpu() for each in actual)
+        assert_same([values, x.gather(dim, indices)], [sample.expected[0]] * 2)
+        assert indices.sort(dim).values.diff(dim=dim).all()
         return
     try:
         assert_same(actual, sample.expected)

@@ -32,6 +32,10 @@ def test_unique_gives_int64_indices_and_counts(target, dtype):
     target.check(unique, *((x,) for x in runs), dynamic_shapes=({0: D},))
 
 
+def test_unique_slices_are_in_lexicographic_order(target):
+    target.check(lambda x: x.unique(dim=2, return_inverse=True), (torch.randint(2, (2, 3, 40)),))
+
+
 def test_repeat_interleave_with_zero_repeats(target):
     runs = [(torch.randn(len(repeats), 2), T(repeats)) for repeats in ([2, 0, 3], [0, 0], [0, 900, 1, 0], [1])]
     target.check(lambda x, repeats: x.repeat_interleave(repeats, 0) + 1, *runs, dynamic_shapes=({0: D}, {0: D}))

@@ -66,7 +66,9 @@ Tensor order_of_rows(const Call& c, Tensor rows) {
 
 Tensors unique(const Call& c) {
   const int axis = c.axis("dim");
-  const Tensor rows = c.has("dim") ? c.tensor().transpose(0, axis) : c.tensor().flattened();
+  const Tensor x = c.has("dim") ? c.tensor() : c.tensor().flattened();
+  const Order axis_first = concatenated(concatenated({axis}, axes_between(0, axis)), axes_between(axis + 1, x.rank()));
+  const Tensor rows = x.permute(axis_first);
   Tensors results;
   if (c.named("consecutive")) {
     results = runs_of(c, rows);
@@ -75,7 +77,7 @@ Tensors unique(const Call& c) {
     results = runs_of(c, rows.take(0, order));
     results[1] = scatter_along(results[1].filled(0), 0, order, results[1], Copy);
   }
-  results[0] = results[0].transpose(0, axis);
+  results[0] = results[0].permute(inverse(axis_first));
   if (!c.has("dim")) results[1] = results[1].reshape(c.tensor().shape());
   // Whether a result that was not asked for is empty differs between the operators and devices.
   for (int i = 1; i < std::ssize(c.node.results); ++i) {
