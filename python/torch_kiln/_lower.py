@@ -151,12 +151,12 @@ class Lowering:
         try:
             with contextlib.nullcontext() if may_narrow else self.program.sizes.refusing_guards():
                 body = function and graphs.trace_call(function, node, self.program.mode)
+            body = body and self._prepared(body, node, op)
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
             return f"its decomposition fails: {str(error).partition(os.linesep)[0]}"
         if body is None:
             return "it has no decomposition"
-        body = self._prepared(body, node, op)
         needed = dict.fromkeys(graphs.operator_name(inner.target) for inner in self.simplify(body))
         return f"its decomposition needs {', '.join(needed)}" if needed else body
 

@@ -2,7 +2,7 @@
 
 PyTorch unrolls recurrent layers, which fixes the length of the sequence and gives an LSTM's last states one dimension
 too many. Its pooling guards on the remainder of each size by the stride, and `max_pool1d` fixes the size altogether.
-Its `unique` gives indices and counts the type of the input.
+Its `unique` and `bincount` give indices and counts the type of the input.
 """
 
 import contextlib
@@ -54,6 +54,16 @@ def _unique(rule: Callable[..., Any], mode: Any, op: Any, x: Any, dim: int | Non
     return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in others)
 
 
+def _type_of_bins(weights: torch.Tensor | None) -> torch.dtype:
+    if weights is None:
+        return torch.int64
+    return torch.float32 if weights.dtype == torch.float32 else torch.float64
+
+
+def _bincount(rule: Callable[..., Any], mode: Any, op: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+    return x.new_empty(rule(mode, op, x, weights, minlength).shape, dtype=_type_of_bins(weights))
+
+
 @contextlib.contextmanager
 def _with_kernels(op: OpOverload, kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     with mock.patch.dict(op.py_kernels, kernels), contextlib.ExitStack() as afterwards:
@@ -73,6 +83,8 @@ def exact_shape_rules() -> Iterator[None]:
         patches.enter_context(_with_kernels(aten.max_pool1d.default, {composite: _max_pool1d}))
         patches.enter_context(mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _window_count))
         patches.enter_context(mock.patch.object(fake_impls, "_unique", functools.partial(_unique, fake_impls._unique)))
+        rules, bincount = fake_impls.op_implementations_dict, aten.bincount.default
+        patches.enter_context(mock.patch.dict(rules, {bincount: functools.partial(_bincount, rules[bincount])}))
         yield
 
 
@@ -82,6 +94,9 @@ def _is_recorded_wrongly(node: Node) -> bool:
         is_reshaped = graphs.arguments_of(node).get("dim") is None
         keeps_rank = is_reshaped or results[0].dim() == graphs.value_of(node.all_input_nodes[0]).dim()
         return not keeps_rank or results[1].dtype != torch.int64
+    if node.target is aten.bincount.default:
+        weights = graphs.arguments_of(node)["weights"]
+        return bool(results.dtype != _type_of_bins(weights and graphs.value_of(weights)))
     return node.target is aten.lstm.input and results[1].dim() != results[0].dim()
 
 

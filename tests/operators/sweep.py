@@ -94,12 +94,13 @@ def verify(sample, actual):
     if "empty" in sample.op.name or sample.op.name.startswith("resize"):  # Their values are undefined.
         assert [(each.shape, each.dtype) for each in actual] == [(each.shape, each.dtype) for each in sample.expected]
         return
-    if sample.op.name == "topk" and sample.tensors[0].dim():
+    if sample.op.name in ("topk", "kthvalue") and sample.tensors[0].dim():
         # The order of ties is open, so the indices need only be distinct and lead to the right values.
         x, args, _ = sample.arguments(sample.tensors)
         dim = (*args, -1)[1]
-        values, indices = (each.cpu() for each in actual)
-        assert_same([values, x.gather(dim, indices)], [sample.expected[0]] * 2)
+        values, indices = (each.cpu() if each.dim() == x.dim() else each.cpu().unsqueeze(dim) for each in actual)
+        assert_same(actual[0], sample.expected[0])
+        assert_same(x.gather(dim, indices), values)
         assert indices.sort(dim).values.diff(dim=dim).all()
         return
     try:

@@ -36,6 +36,18 @@ def test_unique_slices_are_in_lexicographic_order(target):
     target.check(lambda x: x.unique(dim=2, return_inverse=True), (torch.randint(2, (2, 3, 40)),))
 
 
+def test_bincount_has_the_type_of_its_weights(target):
+    def counted(bins, weights):
+        return bins.bincount(), bins.bincount(weights, minlength=6), bins.bincount(bins)
+
+    runs = [(torch.randint(top, (n,)).int(), torch.randn(n)) for top, n in ((4, 9), (30, 200))]
+    target.check(counted, *runs, dynamic_shapes=({0: D}, {0: D}))
+
+
+def test_a_decomposition_that_cannot_be_used_leaves_its_operator_to_pytorch(target):
+    target.check(lambda n: torch.fft.fftn(n + 1, s=(8,)).abs(), (T([[1, 2, 3]]),), require_full_compilation=False)
+
+
 def test_repeat_interleave_with_zero_repeats(target):
     runs = [(torch.randn(len(repeats), 2), T(repeats)) for repeats in ([2, 0, 3], [0, 0], [0, 900, 1, 0], [1])]
     target.check(lambda x, repeats: x.repeat_interleave(repeats, 0) + 1, *runs, dynamic_shapes=({0: D}, {0: D}))
