@@ -395,8 +395,10 @@ bool is_contiguous(Expr load, const Axis& axis, ExprPool& pool) {
 bool reduces_along_memory(const Loops& loops, const Task& task, const PlanWriter& writer) {
   if (loops.column.extent != 1) return true;
   double balance = 0;
+  bool all_short = true;
   for (const Expr reduction : collect(roots_of(loops.store), Kind::Reduce)) {
     const Axis inner{reduction->index, reduction->index.constant() ? Sym(1) : reduction->index->operands[0]};
+    all_short = all_short && (reduction->end.varies() || always(inner.extent <= 64));
     for (const Expr load : collect(reduction->operands, Kind::Load)) {
       const double weight = static_cast<double>(writer.buffer(task.slots[load->slot]).count.hint()) + 1;
       if (!contains(load->free_axes, inner.variable)) continue;
@@ -407,7 +409,7 @@ bool reduces_along_memory(const Loops& loops, const Task& task, const PlanWriter
       }
     }
   }
-  return balance > 0;
+  return balance > 0 || (balance == 0 && !all_short);
 }
 
 Sym power_of_two_below(Sym limit, int64_t most) {

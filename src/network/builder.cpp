@@ -207,7 +207,7 @@ Value Builder::scan(ScalarOp combine, Value x, int axis) {
   return permute(add(op::Scan{combine}, x->dtype, rows->shape, {rows}), inverse(order));
 }
 
-Value Builder::argsort(Value keys, int axis, bool descending, Sym count) {
+std::pair<Value, Value> Builder::sort(Value keys, int axis, bool descending, Sym count) {
   const Order order = moving_last(keys->rank(), axis);
   const Value rows = permute(keys, order);
   const Sym length = rows->shape.back();
@@ -215,7 +215,9 @@ Value Builder::argsort(Value keys, int axis, bool descending, Sym count) {
   require(length <= INT32_MAX, "a sorted dimension holds fewer than 2^31 elements");
   Shape shape = rows->shape;
   shape.back() = count;
-  return permute(add(op::ArgSort{descending}, DType::I64, shape, {rows}), inverse(order));
+  const Value positions = add(op::ArgSort{descending}, DType::I64, shape, {rows});
+  return {permute(add(op::SortedKeys{}, keys->dtype, shape, {positions}), inverse(order)),
+          permute(positions, inverse(order))};
 }
 
 Value Builder::matmul(Value a, Value b, Value bias) {

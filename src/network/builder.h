@@ -78,7 +78,8 @@ class Builder {
   Value reduce(ScalarOp combine, Value x, std::vector<int> axes, bool keep_axes = false);
   Value segment_reduce(ScalarOp combine, Value values, Value begin, Value end);
   Value scan(ScalarOp combine, Value x, int axis);
-  Value argsort(Value keys, int axis, bool descending, Sym count);
+  // The first `count` keys in order, and their positions.
+  std::pair<Value, Value> sort(Value keys, int axis, bool descending, Sym count);
   Value matmul(Value a, Value b, Value bias = nullptr);
   Value convolution(Value x, Value weight, Value bias, op::Convolution window);
   Value attention(Value q, Value k, Value v, Value mask, op::Attention options);

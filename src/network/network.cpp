@@ -81,9 +81,9 @@ std::vector<TensorType> result_types(const Node& call) {
 
 std::string kind_name(const Node& node) {
   static constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
-      "input",       "weight",    "literal",        "iota",   "map",     "view",          "check",
-      "concat",      "reduce",    "segment_reduce", "scan",   "scatter", "argsort",       "matmul",
-      "convolution", "attention", "read_size",      "branch", "loop",    "custom_kernel", "result"};
+      "input",     "weight",         "literal", "iota",    "map",           "view",        "check",  "concat",
+      "reduce",    "segment_reduce", "scan",    "scatter", "argsort",       "sorted_keys", "matmul", "convolution",
+      "attention", "read_size",      "branch",  "loop",    "custom_kernel", "result"};
   return node.is<op::Map>() ? to_string(node.as<op::Map>()->op) : std::string(kNames[node.op.index()]);
 }
 

@@ -101,6 +101,10 @@ struct ArgSort {
   bool descending;
   bool operator==(const ArgSort&) const = default;
 };
+// (an ArgSort): the keys at its positions.
+struct SortedKeys {
+  bool operator==(const SortedKeys&) const = default;
+};
 // (a [G..., M..., K], b [G..., K, N], optional bias [N]) -> [G..., M..., N]
 struct Matmul {
   bool operator==(const Matmul&) const = default;
@@ -156,9 +160,10 @@ struct Result {
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Weight, op::Literal, op::Iota, op::Map, op::View, op::Check, op::Concat,
-                        op::Reduce, op::SegmentReduce, op::Scan, op::Scatter, op::ArgSort, op::Matmul, op::Convolution,
-                        op::Attention, op::ReadSize, op::Branch, op::Loop, op::CustomKernel, op::Result>;
+using Op =
+    std::variant<op::Input, op::Weight, op::Literal, op::Iota, op::Map, op::View, op::Check, op::Concat, op::Reduce,
+                 op::SegmentReduce, op::Scan, op::Scatter, op::ArgSort, op::SortedKeys, op::Matmul, op::Convolution,
+                 op::Attention, op::ReadSize, op::Branch, op::Loop, op::CustomKernel, op::Result>;
 
 // Where in the user's model a node came from.
 struct Origin {

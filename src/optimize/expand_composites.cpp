@@ -51,6 +51,30 @@ Value depthwise_convolution(Builder& net, Layouts& layouts, const Node& node, co
   return contract(net, taps, weights, rank - 2, bias);
 }
 
+// Windows that neither overlap nor overhang, over few channels, as when an image is cut into patches.
+bool takes_patches(const Node& node) {
+  const auto& [stride, padding, dilation, groups] = *node.as<op::Convolution>();
+  const Shape& weight = node.operands[1]->shape;
+  for (size_t i = 0; i < stride.size(); ++i) {
+    if (weight[i + 2] != stride[i] || padding[i] != 0 || dilation[i] != 1) return false;
+  }
+  return groups == 1 && always(weight[1] < 8 & element_count(slice_of(weight, 2, weight.size())) > 1);
+}
+
+Value patch_product(Builder& net, const Node& node, const std::vector<Value>& x) {
+  const int rank = node.rank();
+  const Shape patch = slice_of(x[1]->shape, 1, rank);
+  Shape shape = permuted(node.shape, channels_last(rank));
+  shape.back() = element_count(patch);
+  const Value patches = net.view(x[0], shape, [&](const Coordinates& at) {
+    Coordinates source = concatenated({at[0]}, unflatten(at.back(), patch));
+    for (int i = 2; i < rank; ++i) source[i] = source[i] + at[i - 1] * patch[i - 1];
+    return source;
+  });
+  const Value weight = net.transpose(net.reshape(x[1], {node.shape[1], shape.back()}), 0, 1);
+  return net.permute(net.matmul(patches, weight, x.size() > 2 ? x[2] : nullptr), inverse(channels_last(rank)));
+}
+
 bool has_attention_kernel(const Node& node, const Target& target) {
   const auto fits = [](Sym width) { return width.constant() && width.hint() % 8 == 0 && width.hint() <= 256; };
   return target.is_cuda() && is_half(node.dtype) && fits(node.operands[0]->shape[3]) && fits(node.shape[3]) &&
@@ -98,6 +122,7 @@ Network expand_composites(const Network& network, const Target& target) {
     if (node.is<op::Convolution>() && x[1]->shape[1] == 1 && node.as<op::Convolution>()->groups > 1) {
       return depthwise_convolution(net, *layouts, node, x);
     }
+    if (node.is<op::Convolution>() && takes_patches(node)) return patch_product(net, node, x);
     return node.is<op::Attention>() && !has_attention_kernel(node, target) ? plain_attention(net, node, x) : nullptr;
   });
 }

@@ -12,6 +12,7 @@ Network legalize(const Network& network, const Target& target) {
 Optimized optimize(const Network& network, const Target& target) {
   Network result = fold_into_convolutions(network);
   result = merge_sibling_matmuls(result);
+  result = shorten_sorts(result);
   result = legalize(result, target);
   // Last, so that the padding and repacking of weights happen once too.
   return split_off_preparation(result);

@@ -12,9 +12,11 @@ std::vector<bool> constant_nodes(const Network& network);
 Network fold_into_convolutions(const Network& network);
 // Turns products of one tensor with several constant matrices, such as Q, K and V, into one product.
 Network merge_sibling_matmuls(const Network& network);
+// Sorts no more of each row than is read.
+Network shorten_sorts(const Network& network);
 // Replaces composites that the target has no better kernel for by their plain twins.
 Network expand_composites(const Network& network, const Target& target);
-// Turns a long reduction or scan of few rows into two levels, so that it fills the machine.
+// Turns a long reduction of few rows into two levels, so that it fills the machine.
 Network split_long_rows(const Network& network, const Target& target);
 // Pads and copies the operands of products, convolutions and attention into the layouts that their kernels read.
 Network lay_out_operands(const Network& network, const Target& target);

@@ -14,11 +14,15 @@ constexpr int64_t kChunkElements = 8192;
 // [..., n] -> [..., chunks, length], filled up with the identity.
 Value in_chunks(Builder& net, Value rows, Sym length, ScalarOp combine) {
   const Sym count = rows->shape.back();
-  std::vector<Sym> after(rows->rank());
-  after.back() = round_up(count, length) - count;
-  const Value padded = net.pad(rows, std::vector<Sym>(rows->rank()), after, identity_of(combine, rows->dtype));
-  return net.reshape(padded,
-                     concatenated(slice_of(rows->shape, 0, rows->rank() - 1), {ceil_div(count, length), length}));
+  const size_t last = rows->rank() - 1;
+  const Shape shape = concatenated(slice_of(rows->shape, 0, last), {ceil_div(count, length), length});
+  const auto source = [&](const Coordinates& at) {
+    return concatenated(slice_of(at, 0, last), {at[last] * length + at.back()});
+  };
+  const auto inside = [&](const Coordinates& at) { return source(at).back() < count; };
+  const Value filler = net.literal(identity_of(combine, rows->dtype), rows->dtype);
+  return net.map(ScalarOp::Select,
+                 {net.iota(shape, inside, DType::Bool), net.view(rows, shape, source, inside), filler});
 }
 
 Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x, const Target& target,
@@ -55,25 +59,6 @@ Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x,
   return net.cast(net.reduce(combine, net.reduce(combine, chunks, {node.rank() + 1}), {node.rank()}), x->dtype);
 }
 
-Value split_scan(Builder& net, const Node& node, Value x, const Target& target) {
-  const ScalarOp combine = node.as<op::Scan>()->combine;
-  const int last = node.rank() - 1;
-  const Shape rows = slice_of(node.shape, 0, last);
-  const Sym count = node.shape.back();
-  const bool is_long = usual_count(rows) < target.processors && count.hint() >= 4 * kChunkElements;
-  const bool may_grow_alone = element_count(rows) == 1 && count.range().hi >= 64 * kChunkElements;
-  if (!target.is_cuda() || (!is_long && !may_grow_alone)) return nullptr;
-
-  const Value chunks = in_chunks(net, net.cast(x, compute_type(x->dtype)), kChunkElements, combine);
-  const Value totals = net.scan(combine, net.reduce(combine, chunks, {last + 1}), last);
-  std::vector<Sym> shift(node.rank());
-  shift.back() = 1;
-  const Value earlier = net.pad(totals, shift, mapped(shift, std::negate()), identity_of(combine, totals->dtype));
-  const Value whole = net.map(combine, {net.unsqueeze(earlier, last + 1), net.scan(combine, chunks, last + 1)});
-  const Value flat = net.reshape(whole, concatenated(rows, {round_up(count, kChunkElements)}));
-  return net.cast(net.slice(flat, last, 0, count), x->dtype);
-}
-
 }  // namespace
 
 Network split_long_rows(const Network& network, const Target& target) {
@@ -88,8 +73,7 @@ Network split_long_rows(const Network& network, const Target& target) {
   std::optional<Layouts> layouts;
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layouts) layouts.emplace(net.network());
-    if (node.is<op::Reduce>()) return split_reduction(net, *layouts, node, x[0], target, spreads[node.id]);
-    return node.is<op::Scan>() ? split_scan(net, node, x[0], target) : nullptr;
+    return node.is<op::Reduce>() ? split_reduction(net, *layouts, node, x[0], target, spreads[node.id]) : nullptr;
   });
 }
 

@@ -236,7 +236,8 @@ class Fuser {
 
   void place(Value node) {
     std::vector<Access> accesses = std::move(accesses_[node->id]);
-    const bool given = node->is<op::Input, op::Weight, op::Result>();
+    const bool given = node->is<op::Input, op::Weight, op::Result, op::SortedKeys>();
+    if (node->is<op::SortedKeys>()) must_store_[node->operands[0]->id] = true;
     if (accesses.empty() && !must_store_[node->id] && !given && !is_opaque(node)) return;
     const bool stored = given || is_opaque(node) || !inlines(node, accesses);
     fusion_.stored[node->id] = stored;

@@ -39,7 +39,8 @@ class TaskWriter {
     return std::move(task_);
   }
 
-  Task write(const Group& group, const Destination& destination) {
+  // `readers` are the users of the group's value, and null if it is a root.
+  Task write(const Group& group, const Destination& destination, const std::vector<Value>& readers) {
     const Node& node = *group.value;
     const bool own = group.role == Group::Role::Own;
     computed_ = own ? group.value : nullptr;
@@ -48,7 +49,7 @@ class TaskWriter {
     } else if (own && node.is<op::Attention>()) {
       task_.work = attention(node, destination);
     } else if (own && node.is<op::ArgSort, op::Scan>()) {
-      along_rows(node);
+      along_rows(node, readers);
     } else {
       task_.work = loops(group, destination);
     }
@@ -263,18 +264,30 @@ class TaskWriter {
     return result;
   }
 
-  void along_rows(const Node& node) {
+  void along_rows(const Node& node, const std::vector<Value>& readers) {
     const Value x = node.operands[0];
     const Shape rows = slice_of(x->shape, 0, x->rank() - 1);
     const Axis row = make_axis(0, element_count(rows));
     const Axis position = make_axis(1, x->shape.back());
     const Expr element = value(x, concatenated(unflatten(row.variable, rows), {position.variable}));
-    const int out = place(buffer_of_[node.id], 0)->slot;
-    if (const auto* sort = node.as<op::ArgSort>()) {
-      task_.work = Sort{row, position, node.shape.back(), element, out, sort->descending};
-    } else {
-      task_.work = Scan{row, position, element, out, node.as<op::Scan>()->combine};
+    const auto slot_of = [&](Value result) { return place(buffer_of_[result->id], 0)->slot; };
+    if (const auto* scan = node.as<op::Scan>()) {
+      task_.work = Scan{row, position, element, slot_of(&node), scan->combine};
+      return;
     }
+    Sort sort{.row = row,
+              .position = position,
+              .count = node.shape.back(),
+              .key = element,
+              .descending = node.as<op::ArgSort>()->descending};
+    for (const Value reader : readers) {
+      if (reader != nullptr && reader->is<op::SortedKeys>()) {
+        sort.values = slot_of(reader);
+      } else {
+        sort.positions = slot_of(&node);
+      }
+    }
+    task_.work = sort;
   }
 
   Layouts& layouts_;
@@ -314,6 +327,8 @@ std::vector<Task> lower(const Network& network, Layouts& layouts, const Fusion& 
     }
   }
 
+  auto readers = users_of(network);
+  for (const Value root : network.roots()) readers[root->id].push_back(nullptr);
   std::vector<Task> tasks;
   const auto write = [&](const Group& group, int buffer, const Shape& shape, const Order& order) {
     TaskWriter writer(layouts, buffer_of, buffers, (group.product != nullptr ? group.product : group.value)->name());
@@ -322,9 +337,10 @@ std::vector<Task> lower(const Network& network, Layouts& layouts, const Fusion& 
       corner[group.owner->as<op::Concat>()->axis] = part_start(*group.owner, group.index);
     }
     const Sym start = dense_offset(corner, shape, order);
-    tasks.push_back(writer.write(group, [&](const Coordinates& at) {
-      return writer.place(buffer, start + dense_offset(at, shape, order), start);
-    }));
+    tasks.push_back(writer.write(
+        group,
+        [&](const Coordinates& at) { return writer.place(buffer, start + dense_offset(at, shape, order), start); },
+        readers[group.value->id]));
   };
   for (const Group& group : fusion.groups) {
     if (group.role == Group::Role::Output) {

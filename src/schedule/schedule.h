@@ -60,12 +60,12 @@ struct Attention {
   op::Attention options;
 };
 
-// `out` is dense, with `count` elements for each row.
+// The results are dense, with `count` elements for each row. One that nothing reads has no slot.
 struct Sort {
   Axis row, position;
   Sym count;
   Expr key;
-  int out;
+  std::optional<int> values, positions;
   bool descending;
 };
 

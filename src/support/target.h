@@ -21,6 +21,8 @@ struct Target {
   // For finding overruns: every buffer gets a slot of its own.
   bool separate_buffers = false;
 
+  // Whether kernels may use wgmma, TMA and clusters.
+  bool has_hopper() const { return real_gpu && architecture == 90; }
   bool is_cuda() const { return device.kind == Device::Kind::Cuda; }
 };
 

@@ -69,7 +69,7 @@ def test_long_reductions_and_scans_are_split(target):
 
 
 def test_scans_of_many_rows(target):
-    runs = [(torch.randint(-9, 10, size),) for size in ((3, 5), (600, 2), (2, 1500), (40, 130), (1, 1))]
+    runs = [(torch.randint(-9, 10, size),) for size in ((3, 5), (600, 2), (2, 1500), (40, 130), (1, 1), (2, 5000), (3, 20_000))]
     target.check(lambda x: (x.cumsum(1), x.cumsum(0)), *runs, dynamic_shapes=({0: D, 1: D},), separate_buffers=True)
 
 

@@ -156,7 +156,8 @@ def test_attention_with_every_kind_of_mask(target, dtype):
         shapes = ((batch, 4, queries, 24), (batch, 2, keys, 24), (batch, 2, keys, 40))
         return *map(torch.randn, shapes), padding, torch.randn(queries, keys)
 
-    runs = [make(*size) for size in ((2, 5, 7), (1, 1, 1), (3, 1, 450), (2, 75, 160))]
+    sizes = [(2, 5, 7), (1, 1, 1), (3, 1, 450), (2, 75, 160)] + [(70, 40, 90), (50, 301, 700)] * (target.device == "cuda")
+    runs = [make(*size) for size in sizes]
     lengths = {0: D, 2: D}
     check(target, f, runs, dtype, (lengths, lengths, lengths, {0: D, 1: D}, {0: D, 1: D}))
 
@@ -168,3 +169,9 @@ def test_attention_with_wide_heads(target, width):
 
     sizes = [(2, 9), (3, 70)] + [(40, 200)] * (target.device == "cuda")
     check(target, f, [(torch.randn(*size, 3, 2, width),) for size in sizes], torch.half, ({0: D, 1: D},))
+
+
+def test_depthwise_convolution_of_many_windows(target):
+    model = nn.Sequential(nn.Conv2d(16, 16, 5, 1, 2, groups=16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1, groups=16))
+    runs = [(torch.randn(batch, 16, 12, 28),) for batch in (2, 2000 if target.device == "cuda" else 100)]
+    check(target, model, runs, torch.half, ({0: D},))

@@ -39,7 +39,7 @@ def test_selection_takes_the_first_of_equal_keys(target, dtype):
     def select(x, wanted):
         return x.topk(wanted.shape[0], dim=1).indices
 
-    sizes = [(2, 50, 7), (3, 3000, 1), (2, 9000, 2500), (1, 40_000, 300), (2, 20_000, 0), (2, 5000, 4000)]
+    sizes = [(2, 50, 7), (70, 2100, 32), (90, 100, 3), (3, 3000, 1), (2, 9000, 2500), (1, 40_000, 300), (2, 20_000, 0), (2, 5000, 4000)]
     if target.device == "cuda":
         sizes += [(1, 3_000_001, 100_000), (900, 30_000, 10), (5, 200_000, 5000)]
     runs = [(keys(dtype, rows, length), torch.empty(count)) for rows, length, count in sizes]
@@ -48,3 +48,19 @@ def test_selection_takes_the_first_of_equal_keys(target, dtype):
     for x, wanted in runs:
         expected = x.argsort(dim=1, descending=True, stable=True)[:, : len(wanted)]
         assert torch.equal(compiled(*target.place((x, wanted))).cpu(), expected)
+
+
+def test_sorted_values_keep_the_signs_of_zeros(target):
+    x = torch.tensor([0.0, -0.0, -1.0, -0.0, 0.0])
+    actual = target.compile(lambda x: x.sort(stable=True).values, (x,))(target.place(x))
+    assert actual.signbit().tolist() == [True, False, True, True, False]
+
+
+def test_a_sort_and_a_slice_are_a_selection(target):
+    def best(x):
+        values, positions = x.sort(dim=1, descending=True, stable=True)
+        return values[:, :5] + 1, positions[:, 2] + 1
+
+    compiled = target.check(best, (torch.randn(2, 9000),))
+    if target.simulator or target.device == "cuda":
+        assert any("select" in name for name, _ in compiled._engines[0].kernel_sources())

@@ -32,7 +32,14 @@ plan::KernelLaunch emit_sort(PlanWriter& writer, const Task& task, const Sort& s
     });
     out.line("const auto* sorted = sort(items, {});", out.index(length));
     const std::string count = out.index(sort.count);
-    out.line("for (i64 i = 0; i < {0}; ++i) {1}[item * {0} + i] = sorted[i].position;", count, out.pointer(sort.out));
+    out.block(text("for (i64 i = 0; i < {}; ++i)", count), [&] {
+      if (sort.positions) out.line("{}[item * {} + i] = sorted[i].position;", out.pointer(*sort.positions), count);
+      if (!sort.values) return;
+      Substitution source(out.pool(), {sort.row.variable, sort.position.variable},
+                          {row, out.variable(length, "sorted[i].position")});
+      const std::string value = out.value(source(sort.key));
+      out.line("{}[item * {} + i] = narrow<{}>({});", out.pointer(*sort.values), count, type, value);
+    });
   });
   launch.shared_bytes = 2 * length * (byte_size(sort.key->dtype) == 8 ? 16 : 8);
   return launch;

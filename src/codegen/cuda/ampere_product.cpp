@@ -63,6 +63,9 @@ std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& t
   Printer out(writer, task, is_always_narrow(task));
   std::string problem = "struct Problem {\n" + product_members(writer, out, task, product);
   problem += text("static constexpr bool kBatched = {}, kBRunsAlongK = {};\n", batch.extent != 1, b_along_k);
+  const bool overlapping = node->is<op::Convolution>() && k.extent != node->operands[1]->shape[1];
+  problem += text("static constexpr bool kRereadsA = {}, kBIsSmall = {};\n", overlapping && tune("CA", 1),
+                  batch.extent == 1 && always(n.extent * k.extent <= 16384));
   problem += address_function(out, "a", {{batch, "batch"}, {m, "m"}, {k, "k", 8}}, a);
   problem +=
       address_function(out, "b", {{batch, "batch"}, {k, "k", b_along_k ? 8 : 1}, {n, "n", b_along_k ? 1 : 8}}, b);

@@ -42,6 +42,11 @@ bool is_always_narrow(const Task& task) {
   return !counts && always(task.largest_count < (1 << 30));
 }
 
+plan::Pointer first_element(const PlanWriter& writer, const Task& task, Expr load) {
+  return writer.pointer(task.slots[load->slot],
+                        substitute(load->index, [](Sym leaf) { return leaf.varies() ? 0 : leaf; }));
+}
+
 void print_stores(Printer& out, const std::vector<Store>& lanes, const std::string& active, bool may_assume) {
   const auto guarded = [&](const Store& store, const std::string& statement) {
     std::vector<std::string> conditions{active, out.store_condition(store)};

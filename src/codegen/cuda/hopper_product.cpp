@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "codegen/cuda/product.h"
+#include "codegen/cuda/wgmma.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -15,20 +16,6 @@ constexpr std::string_view kLibrary =
 
 constexpr int kDepth = 64;
 
-// wgmma names every register of its result, so there is one form for each width.
-std::string multiply_text(DType type, int columns) {
-  const std::vector<int> registers = row_major(columns / 2);
-  return text(
-      "KILN_INLINE void multiply_tile(float (&sums)[{0}], u64 a, u64 b, int adds) {{\n"
-      "  asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{2}, 0; wgmma.mma_async.sync.aligned.m64n{3}k16.f32.{4}.{4} "
-      "\"\n"
-      "               \"{{{5}}}, %{0}, %{1}, p, 1, 1, 0, 0; }}\"\n"
-      "               : {6}\n               : \"l\"(a), \"l\"(b), \"r\"(adds));\n}}\n",
-      columns / 2, (columns / 2) + 1, (columns / 2) + 2, columns, storage_name(type),
-      join(mapped(registers, [](int i) { return text("%{}", i); })),
-      join(mapped(registers, [](int i) { return text("\"+f\"(sums[{}])", i); })));
-}
-
 class HopperWriter {
  public:
   HopperWriter(PlanWriter& writer, const Task& task, const Product& product)
@@ -40,12 +27,12 @@ class HopperWriter {
     if (batch.extent != 1 || !n.extent.constant() || n.extent % 32 != 0 || !always(k.extent >= kDepth)) return false;
     const auto b_pitch = pitch_of(b, n);
     if (!b_pitch) return false;
-    b_ = {start_of(b),
+    b_ = {first_element(writer_, task_, b),
           b->dtype,
           {k.extent, 2, 4, 4, n.extent / 32},
           {*b_pitch, 8 * *b_pitch, 2 * *b_pitch, 32 * *b_pitch}};
     if (const auto a_pitch = pitch_of(a, m)) {
-      a_ = {start_of(a), a->dtype, {k.extent, m.extent}, {*a_pitch}};
+      a_ = {first_element(writer_, task_, a), a->dtype, {k.extent, m.extent}, {*a_pitch}};
     } else if (!describe_window()) {
       return false;
     }
@@ -67,20 +54,30 @@ class HopperWriter {
       return always(condition);
     };
 
-    // Wide tiles halve the loads, if they waste few columns and still fill the GPU.
-    const bool wide = round_up(columns, 128).hint() * 7 <= round_up(columns, 64).hint() * 8;
-    const Sym many = tiles(128, 128) * 100 >= processors * tune("WIDE", 75);
-    const Sym shares = tiles(128, 128) >= 2 * processors & steps >= tune("PAIR", 1000);
-    if (wide && add(shares, [&] { return persistent(128, 128, true); })) return variants;
-    if (wide && add(many, [&] { return persistent(128, 128, false); })) return variants;
-    if (add(tiles(64, 64) > tune("SMALL", 2 * processors),
-            [&] { return persistent(128, columns <= 32 ? 32 : 64, false); }))
-      return variants;
+    // Wider tiles move fewer bytes through shared memory, which bounds the rate, but they come in fewer waves.
+    std::vector<int> widths{columns <= 32 ? 32 : 64};
+    if (columns > 64) widths.push_back(128);
+    if (columns >= 192 && always(steps >= 4) && tune("W192", 1)) widths.push_back(192);
+    const auto cost = [&](int width) {
+      const int step_cycles = width <= 64 ? 520 : (width == 128 ? 680 : 850);
+      return ceil_div(tiles(128, width), processors) * max(steps * step_cycles, width * 24) + width * 16;
+    };
+    const Sym many = tiles(64, 64) > tune("SMALL", 2 * processors);
+    for (bool decided = false; !widths.empty() && !decided; widths.pop_back()) {
+      const int width = widths.back();
+      Sym best = 1;
+      for (const int other : widths) best = best & cost(width) <= cost(other);
+      if (tune("FORCE", 0)) best = width <= tune("FORCE", 0) || widths.size() == 1;
+      const Sym shares = Sym(width >= 128) & tiles(128, width) >= processors & steps >= tune("PAIR", 1000);
+      add(many & best & shares, [&] { return persistent(128, width, true); });
+      if (add(many & best, [&] { return persistent(128, width, false); })) return variants;
+      decided = always(best);
+    }
 
     // Each doubling of the cluster must leave every block some depth, and room on the GPU.
     const Sym blocks = tiles(64, 64);
     for (int team = tune("TEAM", 8); team >= 1; team /= 2) {
-      const Sym worth = team == 1 ? 1 : blocks * team <= tune("ROOM", 200) & steps >= team * tune("STEPS", 3);
+      const Sym worth = team == 1 ? 1 : blocks * team <= tune("ROOM", processors) & steps >= team * tune("STEPS", 3);
       if (add(worth, [&] { return split(team); })) break;
     }
     return variants;
@@ -92,11 +89,6 @@ class HopperWriter {
     const auto pitch = stride_of(load->index, rows.variable);
     const bool plain = load->guard == 1 && stride_of(load->index, product_.k.variable) == Sym(1);
     return plain && pitch && !pitch->varies() && pitch->hint() > 0 ? std::optional(2 * *pitch) : std::nullopt;
-  }
-
-  plan::Pointer start_of(Expr load) const {
-    return writer_.pointer(task_.slots[load->slot],
-                           substitute(load->index, [](Sym leaf) { return leaf.varies() ? 0 : leaf; }));
   }
 
   bool describe_window() {
@@ -147,9 +139,9 @@ class HopperWriter {
 
   plan::KernelLaunch launch(int rows, int columns, int stages, std::string_view teamwork, int cluster, Sym blocks) {
     const bool splits = teamwork == "SplitDepth";
-    const int shared = (stages * (((rows + columns) * kDepth * 2) + 16)) + (splits ? rows * columns * 4 : 0);
+    const int shared = (stages * (((rows + columns) * kDepth * 2) + 16)) + (splits ? rows * columns * 4 : 0) + 8;
     const KernelText kernel{.kind = text("wgmma_{}x{}", rows, columns),
-                            .library = text("namespace kiln {{\n{}}}\n{}", multiply_text(a_.dtype, columns), kLibrary),
+                            .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
                             .definitions = problem_,
                             .body = text("  HopperMatmul<Problem, {}, {}, {}, Teamwork::{}, {}>{{args, maps}}.run();\n",
                                          rows, columns, stages, teamwork, shared),
@@ -191,8 +183,7 @@ class HopperWriter {
 }  // namespace
 
 std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when) {
-  if (!writer.target().real_gpu || writer.target().architecture != 90 || never(when) || tune("HOPPER", 1) == 0)
-    return {};
+  if (!writer.target().has_hopper() || never(when) || tune("HOPPER", 1) == 0) return {};
   HopperWriter hopper(writer, task, product);
   return hopper.describe() ? hopper.emit(when) : std::vector<plan::Variant>();
 }

@@ -28,6 +28,9 @@ plan::KernelLaunch make_launch(PlanWriter& writer, const KernelText& kernel, Sym
 // Whether 32 bits index all of the task's tensors at every size.
 bool is_always_narrow(const Task& task);
 
+// The address that a Load has where all its loop variables are 0.
+plan::Pointer first_element(const PlanWriter& writer, const Task& task, Expr load);
+
 // Stores these lanes, as one vector where they allow it, if `active` (which may be empty) holds.
 void print_stores(Printer& out, const std::vector<Store>& lanes, const std::string& active, bool may_assume);
 // A static member function of a template's Problem. `parameters` name the coordinates that stand for `axes`.

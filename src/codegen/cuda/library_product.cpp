@@ -93,8 +93,7 @@ class LibraryProduct {
   // Where the tensor that a load reads starts.
   std::optional<plan::Pointer> start_of(Expr load) const {
     if (load == nullptr) return std::nullopt;
-    return writer_.pointer(task_.slots[load->slot],
-                           substitute(load->index, [](Sym leaf) { return leaf.varies() ? 0 : leaf; }));
+    return first_element(writer_, task_, load);
   }
 
   std::optional<plan::Matrix> matrix(Expr load, const Axis& rows, const Axis& columns) const {

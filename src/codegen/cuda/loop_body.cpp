@@ -35,9 +35,12 @@ class BodyWriter {
         by_rows_(reduces_along_memory(loops, task, writer)),
         extents_(mapped(loops.rows, std::mem_fn(&Axis::extent))) {
     out_.approximate_for(loops.store);
+    if (style.strips) strip_ = strip_length(loops, pool_);
     if (style.vectors) choose_width();
+    if (strip_ > 1) extents_[extents_.size() - 2] = extents_[extents_.size() - 2] / strip_;
     extents_.back() = extents_.back() / row_width();
     items_ = element_count(extents_);
+    if (strip_ > 1) out_.assume(items_ >= writer.target().processors * tune("STRIP", 384));
     if (!reductions_.empty()) choose_members();
     // One narrow load for each thread would leave the memory idle.
     const bool light = reductions_.empty() && width_ == 1 && collect(roots_of(loops.store), Kind::Load).size() <= 8;
@@ -68,7 +71,7 @@ class BodyWriter {
           std::ranges::any_of(axes, [&](const Axis& axis) { return is_contiguous(access, axis, pool_); });
       if (contiguous) smallest = std::min(smallest, byte_size(access->dtype));
     }
-    for (width_ = std::min(plan::kAlignment / smallest, 8); width_ > 1; width_ /= 2) {
+    for (width_ = std::min(plan::kAlignment / smallest, strip_ > 1 ? 4 : 8); width_ > 1; width_ /= 2) {
       Sym divides = 1;
       for (const Axis& axis : axes) divides = divides & equal(axis.extent % width_, 0);
       if (!never(divides)) return out_.assume(divides);
@@ -190,7 +193,7 @@ class BodyWriter {
         const auto needed = collect(other->inputs, Kind::Reduce);
         const bool alike = std::tie(other->op, other->dtype, other->index, other->begin, other->end) ==
                            std::tie(leader->op, leader->dtype, leader->index, leader->begin, leader->end);
-        if (alike && group.size() < 8 && std::ranges::find_first_of(needed, waiting) == needed.end())
+        if (alike && std::ssize(group) < 8 * strip_ && std::ranges::find_first_of(needed, waiting) == needed.end())
           group.push_back(other);
       }
       print_reductions(group);
@@ -243,14 +246,17 @@ class BodyWriter {
     for (int unit = 0; unit < units_; ++unit) {
       out_.line("const {0} item{1} = op::min<{0}>(item + {2}, {3} - 1);", type, unit, unit * kBlockThreads, items);
       const Coordinates first = unflatten(out_.variable(items_, text("item{}", unit)), extents_);
-      vectors.push_back(mapped(row_major(row_width()), [&](int lane) {
-        Coordinates at = first;
-        at.back() = at.back() * row_width() + lane;
-        Substitution here(pool_, mapped(loops_.rows, std::mem_fn(&Axis::variable)), at);
-        return substituted(loops_.store, here);
-      }));
       const bool shared = members_ != 1 && loops_.column.extent == 1;
-      active.push_back(text("item + {} < {}{}", unit * kBlockThreads, items, shared ? " && member == 0" : ""));
+      for (int window = 0; window < strip_; ++window) {
+        vectors.push_back(mapped(row_major(row_width()), [&](int lane) {
+          Coordinates at = first;
+          at.back() = at.back() * row_width() + lane;
+          if (strip_ > 1) at[at.size() - 2] = at[at.size() - 2] * strip_ + window;
+          Substitution here(pool_, mapped(loops_.rows, std::mem_fn(&Axis::variable)), at);
+          return substituted(loops_.store, here);
+        }));
+        active.push_back(text("item + {} < {}{}", unit * kBlockThreads, items, shared ? " && member == 0" : ""));
+      }
     }
 
     if (loops_.column.extent == 1) {
@@ -284,6 +290,7 @@ class BodyWriter {
   Shape extents_;
   int width_ = 1;
   Sym items_;
+  int strip_ = 1;
   int units_ = 1;  // Items for each thread.
   Sym members_ = 1;
   int spacing_ = 1;  // Between an item's members.
@@ -293,6 +300,23 @@ class BodyWriter {
 };
 
 }  // namespace
+
+int strip_length(const Loops& loops, ExprPool& pool) {
+  const auto reductions = collect(roots_of(loops.store), Kind::Reduce);
+  if (reductions.size() != 1 || loops.rows.size() < 2 || loops.column.extent != 1) return 1;
+  const Expr reduction = reductions[0];
+  const Axis& along = loops.rows[loops.rows.size() - 2];
+  if (!along.extent.constant() || !always(reduction->end <= kLargestWindow & reduction->end >= 9)) return 1;
+  // A load that is the same for all windows, such as a weight, is what makes it pay.
+  const auto loads = collect(reduction->operands, Kind::Load);
+  const bool shares = std::ranges::any_of(loads, [&](Expr load) { return !contains(load->free_axes, along.variable); });
+  if (!shares || !std::ranges::all_of(loads, [&](Expr load) { return is_contiguous(load, loops.rows.back(), pool); }))
+    return 1;
+  for (const int length : {7, 4, 5, 6, 3, 2}) {
+    if (along.extent % length == 0) return length;
+  }
+  return 1;
+}
 
 LoopBody emit_loop_body(PlanWriter& writer, const Task& task, const Loops& loops, LoopStyle style) {
   return BodyWriter(writer, task, loops, style).write();

@@ -20,7 +20,7 @@ plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBod
     callers.resize(functions.size());
     callers[function].push_back(&part);
   }
-  KernelText kernel{.kind = "loops"};
+  KernelText kernel{.kind = "loops", .resident_blocks = 2};
   for (size_t i = 0; i < functions.size(); ++i)
     kernel.definitions += text("KILN_INLINE void part{}{}", i, functions[i]);
   if (std::ranges::any_of(parts, &LoopBody::uses_segments)) {
@@ -71,13 +71,16 @@ std::vector<plan::Variant> emit_loops(PlanWriter& writer, const std::vector<Loop
   };
 
   std::vector<plan::Variant> variants;
-  for (const LoopStyle style : {LoopStyle{true, true}, LoopStyle{false, true}, LoopStyle{false, false}}) {
+  std::vector<LoopStyle> styles{{true, true}, {false, true}, {false, false}};
+  if (tasks.size() == 1 && strip_length(merged[0], *tasks[0].task->pool) > 1)
+    styles.insert(styles.begin(), {true, true, true});
+  for (const LoopStyle style : styles) {
     std::vector<LoopBody> early_parts;
     std::vector<LoopBody> parts;
     plan::Variant variant;
     for (size_t i = 0; i < tasks.size(); ++i) {
       auto [early, part] = bodies(i, style);
-      if (never(part.when)) std::tie(early, part) = bodies(i, {style.vectors, false});
+      if (never(part.when)) std::tie(early, part) = bodies(i, {style.vectors, false, style.strips});
       variant.when = variant.when & part.when;
       if (early.blocks != 0) early_parts.push_back(std::move(early));
       parts.push_back(std::move(part));

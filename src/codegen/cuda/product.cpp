@@ -22,18 +22,27 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
   out.approximate_for(store);
   int lanes = 8;
   while (!always(equal(n.extent % lanes, 0))) lanes /= 2;
+  // What the epilogue loads that differs from row to row, such as a residual.
+  std::vector<Expr> by_row = collect({store.value}, ExprNode::Kind::Load);
+  std::erase_if(by_row, [&](Expr load) { return !contains(load->free_axes, product.m.variable); });
   int bytes_by_row = 0;
-  for (const Expr load : collect({store.value}, ExprNode::Kind::Load)) {
-    if (contains(load->free_axes, m.variable)) bytes_by_row += byte_size(load->dtype);
-  }
+  for (const Expr load : by_row) bytes_by_row += byte_size(load->dtype);
   std::string code = text(
-      "using Element = {};\nstatic constexpr int kLanes = {}, kRunsAtOnce = {};\nstatic constexpr bool kBIsWeight = "
+      "using Element = {};\nstatic constexpr int kLanes = {}, kBytesByRow = {};\nstatic constexpr bool kBIsWeight = "
       "{};\n",
-      storage_name(a->dtype), lanes, bytes_by_row <= 2 ? 16 : 4,
+      storage_name(a->dtype), lanes, bytes_by_row,
       writer.buffer(task.slots[b->slot]).storage.kind == plan::Storage::Kind::Weight);
   code += size_function(out, "m", m.extent);
   code += size_function(out, "n", n.extent);
   code += size_function(out, "k", k.extent);
+  code += problem_function(out, "void prefetch_at", {{batch, "batch"}, {m, "m"}, {n, "n"}}, [&](const Coordinates& at) {
+    Substitution here(out.pool(), {product.batch.variable, product.m.variable, product.n.variable}, at);
+    for (const Expr load : mapped(by_row, std::ref(here))) {
+      if (load->kind != ExprNode::Kind::Load || load->guard != 1 || !load->inputs.empty()) continue;
+      const std::string base = out.pointer(load->slot);
+      out.line("prefetch({} + {});", base, out.index(load->index));
+    }
+  });
   // Loads what the epilogue needs for a run of results, and returns the function that finishes that run.
   return code +
          problem_function(
@@ -56,12 +65,13 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
 
 plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product) {
   // The first tap lies in the padding, before the tensor's start.
-  Sym offset = substitute(product.a->index, [](Sym leaf) { return leaf.varies() ? 0 : leaf; });
+  plan::Pointer start = first_element(writer, task, product.a);
   const Shape& shape = product.node->operands[0]->shape;
   const auto& padding = product.node->as<op::Convolution>()->padding;
-  Sym step = shape[1];
-  for (size_t i = padding.size(); i-- > 0; step = step * shape[i + 2]) offset = offset + padding[i] * step;
-  return writer.pointer(task.slots[product.a->slot], offset);
+  Sym step = shape[1] * byte_size(product.a->dtype);
+  for (size_t i = padding.size(); i-- > 0; step = step * shape[i + 2])
+    start.byte_offset = start.byte_offset + padding[i] * step;
+  return start;
 }
 
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product) {
@@ -73,8 +83,8 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
   std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall);
   const Sym left = variants.empty() ? 1 : !tall;
   // Where arithmetic outweighs memory traffic and launches, the libraries beat mma.sync.
-  const Sym heavy =
-      batch.extent * m.extent * n.extent * k.extent >= (int64_t{1} << 29) & k.extent >= 256 & n.extent >= 64;
+  const Sym heavy = batch.extent * m.extent * n.extent * k.extent >= (int64_t{1} << 29) & k.extent >= 256 &
+                    n.extent >= 64 & node->operands[1]->shape[1] >= (node->is<op::Convolution>() ? 32 : 0);
   variants =
       concatenated(variants, emit_library_product(writer, task, product, (variants.empty() ? heavy : 0) | !usable));
   variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left));

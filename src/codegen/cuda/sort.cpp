@@ -9,11 +9,16 @@ constexpr std::string_view kLibrary =
 #include "codegen/cuda/library/sort.cuh.inc"
 
 #include "codegen/cuda/library/radix.cuh.inc"
+
+#include "codegen/cuda/library/select.cuh.inc"
     ;
 
-// The keys that one block holds in registers.
-constexpr int kTile = 2048;
+// These follow the kernels.
+constexpr int kRankedByBlock = 16;
+constexpr int kNetworkTile = 2048;
+constexpr int kRadixTile = 4096;
 constexpr int kLargestCluster = 8;
+constexpr int kMostParts = 1024;
 
 // A null pointer where there is none.
 struct Items {
@@ -32,16 +37,20 @@ struct Step {
   Sym pass;
 };
 
+using Launches = std::vector<plan::Launch>;
+
 class SortWriter {
  public:
   SortWriter(PlanWriter& writer, const Task& task, const Sort& sort)
       : writer_(writer),
+        processors_(writer.target().processors),
         rows_(sort.row.extent),
         length_(sort.position.extent),
         count_(sort.count),
         passes_(byte_size(sort.key->dtype)),
-        key_type_(passes_ == 8 ? DType::I64 : DType::I32),
-        result_(writer.pointer(task.slots[sort.out])) {
+        key_type_(passes_ == 8 ? DType::I64 : DType::I32) {
+    if (sort.values) values_ = writer.pointer(task.slots[*sort.values]);
+    if (sort.positions) positions_ = writer.pointer(task.slots[*sort.positions]);
     Printer out(writer, task, is_always_narrow(task));
     const std::string element =
         value_function(out, "element", {{sort.row, "row"}, {sort.position, "position"}}, sort.key);
@@ -53,131 +62,146 @@ class SortWriter {
   }
 
   std::vector<plan::Variant> emit() {
-    const Sym selects = count_ == length_ ? 0 : length_ > kTile & 3 * count_ <= length_;
+    const Sym partial = count_ == length_ ? 0 : 3 * count_ <= length_ & !is_little(length_);
+    const Sym takes = partial & count_ <= 32 & length_ <= kRadixTile & (rows_ >= 4 * processors_ | count_ <= 2) &
+                      12 * count_ <= length_;
+    const Sym selects = partial & !takes & length_ > 512;
     const Sym sorted = select(selects, count_, length_);
-    const Sym any_radix = selects | sorted > longest_in_cluster();
-    counts_ = temporary(DType::I32, any_radix * rows_ * max(parts_of(length_), parts_of(sorted)) * 257);
-    totals_ = temporary(DType::I32, any_radix * rows_ * passes_ * 256);
-    first_ = items((sorted > longest_in_cluster()) * rows_ * sorted);
-    second_ = items((sorted > longest_in_cluster()) * rows_ * sorted);
+    const Sym is_long = sorted > longest_in_cluster();
+    counts_ = temporary(DType::I32, (selects | is_long) * rows_ * max(parts_of(length_), parts_of(sorted)) * 257);
+    totals_ = temporary(DType::I32, (selects | is_long) * rows_ * passes_ * 256);
+    first_ = items(is_long * rows_ * sorted);
+    second_ = items(is_long * rows_ * sorted);
 
-    std::vector<plan::Variant> variants;
+    if (!never(takes)) {
+      variants_.push_back(
+          {takes & count_ > 0, {launch("take_least", "TakeLeast", ceil_div(rows_, 8), {length_, count_})}});
+    }
     if (!never(selects)) {
       const Items chosen = items(selects * rows_ * count_);
-      add_sorts(variants, selects & count_ > 0, select_keys(chosen), count_, chosen);
+      add_sorts(selects & count_ > 0, select_keys(chosen), count_, chosen);
     }
-    add_sorts(variants, !selects & count_ > 0, {}, length_, {});
-    return variants;
+    if (!always(takes | selects)) add_sorts(count_ > 0, {}, length_, {});
+    return std::move(variants_);
   }
 
  private:
-  // As SortInCluster::kOwn allows.
-  int longest_in_block() const { return kBlockThreads * (passes_ == 8 ? 12 : 16); }
-  int longest_in_cluster() const {
-    return longest_in_block() *
-           (writer_.target().real_gpu && writer_.target().architecture == 90 ? kLargestCluster : 1);
-  }
+  int longest_in_cluster() const { return kRadixTile * (writer_.target().has_hopper() ? kLargestCluster : 1); }
   plan::Argument temporary(DType type, Sym count) { return writer_.pointer(writer_.temporary(type, count)); }
   Items items(Sym count) { return {temporary(key_type_, count), temporary(DType::I32, count)}; }
+  Sym item_bytes(Sym count) const { return count * 2 * byte_size(key_type_); }
+
+  // Whether comparing all pairs ends sooner than the many steps of a better method.
+  Sym is_little(Sym length) const {
+    const Sym rounds = ceil_div(min(length, 1 << 16), 4 * kBlockThreads) + 1;
+    return rows_ * ceil_div(min(length, 1 << 16), kRankedByBlock) * rounds <=
+           processors_ * 16 * std::min(passes_ + 1, 5);
+  }
 
   // Enough blocks to fill the GPU, and few enough that their counts stay small.
   Sym part_length(Sym length) const {
-    const Sym wanted = max(writer_.target().processors * 6 / max(rows_, 1), 1);
-    return round_up(ceil_div(max(length, 1), wanted), kTile);
+    const Sym wanted = max(std::min(processors_ * 6, kMostParts) / max(rows_, 1), 1);
+    const Sym share = ceil_div(max(length, 1), wanted);
+    return select(share <= kRadixTile, round_up(share, 1024), round_up(share, kRadixTile));
   }
   Sym parts_of(Sym length) const { return ceil_div(length, part_length(length)); }
 
-  plan::KernelLaunch launch(std::string_view kind, std::string_view kernel, Sym blocks, const Step& step) {
-    const KernelText source{.kind = std::string(kind),
+  plan::KernelLaunch launch(std::string kind, std::string_view kernel, Sym blocks, const Step& step,
+                            Sym shared_bytes = 0) {
+    const KernelText source{.kind = std::move(kind),
                             .library = std::string(kLibrary),
                             .definitions = problem_,
-                            .body = text("  {}{{args}}.run();\n", kernel),
+                            .body = text("  {}<Problem>{{args}}.run();\n", kernel),
                             .resident_blocks = key_type_ == DType::I64 ? 2 : 3};
-    return make_launch(
-        writer_, source, blocks,
-        concatenated(arguments_, {rows_, step.length, step.count, step.from.keys, step.from.positions, step.to.keys,
-                                  step.to.positions, result_, step.run, step.parts, step.pass, counts_, totals_}));
+    plan::KernelLaunch result =
+        make_launch(writer_, source, blocks,
+                    concatenated(arguments_, {rows_, step.length, step.count, step.from.keys, step.from.positions,
+                                              step.to.keys, step.to.positions, values_, positions_, step.run,
+                                              step.parts, step.pass, counts_, totals_}));
+    result.shared_bytes = shared_bytes;
+    return result;
   }
 
-  std::vector<plan::Launch> select_keys(const Items& chosen) {
+  Launches select_keys(const Items& chosen) {
     // Launches cost more than a few tiles in turn.
-    const Sym split = length_ > 8 * kTile & parts_of(length_) > 1;
+    const Sym split = length_ > 3 * kRadixTile & parts_of(length_) > 1;
     Step step{
         length_, count_, {}, chosen, select(split, part_length(length_), length_), select(split, parts_of(length_), 1)};
-    std::vector<plan::Launch> launches;
+    Launches launches;
     for (int pass = never(split) ? passes_ : -1; pass <= passes_; ++pass) {
       step.pass = pass;
-      launches.emplace_back(
-          launch("select", "SelectKeys<Problem>", rows_ * step.parts * (pass < passes_ ? split : 1), step));
+      launches.emplace_back(launch("select", "SelectKeys", rows_ * step.parts * (pass < passes_ ? split : 1), step));
     }
     return launches;
   }
 
-  plan::KernelLaunch bitonic_sort(Sym length, const Items& source) {
-    const Sym run = max(power_of_two_below(2 * length - 1, kTile), 8);
-    return launch("sort_short_rows", "SortShortRows<Problem>", ceil_div(rows_, kTile / run),
-                  {length, count_, source, {}, run});
+  Launches rank_sort(Sym length, const Items& source) {
+    const Sym parts = ceil_div(length, kRankedByBlock);
+    return {launch("count_ranks", "CountRanks", rows_ * parts, {length, count_, source, {}, 0, parts})};
   }
 
-  plan::KernelLaunch cluster_sort(Sym length, const Items& source, int blocks) {
-    const Sym run = round_up(ceil_div(length, blocks), kBlockThreads);
-    plan::KernelLaunch result =
-        launch("sort_in_cluster", text("SortInCluster<Problem, {}>", blocks > 1 ? kLargestCluster : 1), rows_ * blocks,
-               {length, count_, source, {}, run, blocks});
+  Launches bitonic_sort(Sym length, const Items& source) {
+    const Sym run = max(power_of_two_below(2 * length - 1, kNetworkTile), 8);
+    return {launch("sort_short_rows", "SortShortRows", ceil_div(rows_, kNetworkTile / run),
+                   {length, count_, source, {}, run})};
+  }
+
+  Launches shared_sort(Sym length, const Items& source, int blocks) {
+    const Sym run = round_up(ceil_div(length, blocks), 2 * kBlockThreads);
+    const Step step{length, count_, source, {}, run, blocks};
+    if (blocks == 1) return {launch("sort_in_block", "SortInBlock", rows_, step, item_bytes(run))};
+    plan::KernelLaunch result = launch("sort_in_cluster", "SortInCluster", rows_ * blocks, step, item_bytes(2 * run));
     result.cluster = blocks;
-    result.shared_bytes = run * 2 * byte_size(key_type_) * (blocks > 1 ? 2 : 1);
-    return result;
+    return {result};
   }
 
-  std::vector<plan::Launch> radix_sort(Sym length, const Items& source) {
-    std::vector<plan::Launch> launches;
+  Launches device_sort(Sym length, const Items& source) {
+    Launches launches;
     Step step{length, length, source, first_, part_length(length), parts_of(length)};
     for (int pass = 0; pass < passes_; ++pass) {
       step.pass = pass;
       if (pass + 1 == passes_) std::tie(step.count, step.to) = std::pair(count_, Items{});
-      launches.emplace_back(launch("count_digits", "CountDigits<Problem>", rows_ * step.parts, step));
-      launches.emplace_back(launch("sum_counts", "SumCounts<Problem>", rows_ * 32, step));
-      launches.emplace_back(launch("move_by_digit", "MoveByDigit<Problem>", rows_ * step.parts, step));
+      launches.emplace_back(launch("count_digits", "CountDigits", rows_ * step.parts, step));
+      launches.emplace_back(launch("sum_counts", "SumCounts", rows_ * 32, step));
+      launches.emplace_back(launch("move_by_digit", "MoveByDigit", rows_ * step.parts, step, item_bytes(kRadixTile)));
       step.from = std::exchange(step.to, pass % 2 == 0 ? second_ : first_);
     }
     return launches;
   }
 
-  void add_sorts(std::vector<plan::Variant>& variants, Sym when, const std::vector<plan::Launch>& before, Sym length,
-                 const Items& source) {
-    const auto add = [&](Sym fits, const std::function<std::vector<plan::Launch>()>& launches) {
-      if (!never(when & fits)) variants.push_back({when & fits, concatenated(before, launches())});
+  void add_sorts(Sym when, const Launches& before, Sym length, const Items& source) {
+    const auto add = [&](Sym fits, const std::function<Launches()>& launches) {
+      if (!never(when & fits)) variants_.push_back({when & fits, concatenated(before, launches())});
       return always(fits);
     };
+    if (add(is_little(length), [&] { return rank_sort(length, source); })) return;
     // A network's work grows faster than the row, and a radix sort's with the width of the key.
-    const int longest_for_network = passes_ == 8 ? kTile : tune("NET", 256) * passes_;
-    if (add(length <= longest_for_network, [&] { return std::vector<plan::Launch>{bitonic_sort(length, source)}; }))
-      return;
-    for (int blocks = 1; blocks * longest_in_block() <= longest_in_cluster(); blocks *= 2) {
+    if (add(length <= std::max(256 * passes_, 512), [&] { return bitonic_sort(length, source); })) return;
+    for (int blocks = 1; blocks * kRadixTile <= longest_in_cluster(); blocks *= 2) {
       // Few rows are worth more blocks than they need.
-      const bool last = blocks * longest_in_block() == longest_in_cluster();
-      const Sym enough = last ? 1
-                              : rows_ * blocks >= writer_.target().processors |
-                                    length <= blocks * tune("CL", 2048) / (blocks > 1 ? 4 : 1);
-      const Sym fits = length <= blocks * longest_in_block() & enough;
-      if (add(fits, [&] { return std::vector<plan::Launch>{cluster_sort(length, source, blocks)}; })) return;
+      const bool last = blocks * kRadixTile == longest_in_cluster();
+      const Sym enough = last ? 1 : 2 * rows_ * blocks > processors_ | length <= 1024 * (blocks + 1);
+      if (add(length <= blocks * kRadixTile & enough, [&] { return shared_sort(length, source, blocks); })) return;
     }
-    add(1, [&] { return radix_sort(length, source); });
+    add(1, [&] { return device_sort(length, source); });
   }
 
   PlanWriter& writer_;
+  int processors_;
   Sym rows_;
   Sym length_;
   Sym count_;
   int passes_;
   DType key_type_;
-  plan::Pointer result_;
   std::string problem_;
   std::vector<plan::Argument> arguments_;
+  plan::Argument values_;
+  plan::Argument positions_;
   plan::Argument counts_;
   plan::Argument totals_;
   Items first_;
   Items second_;
+  std::vector<plan::Variant> variants_;
 };
 
 }  // namespace

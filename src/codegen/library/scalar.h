@@ -270,4 +270,12 @@ KILN_INLINE Bits<T> sort_key(Wide<T> value) {
   return static_cast<Bits<T>>(kDescending ? ~key : key);
 }
 
+template <class T, bool kDescending>
+KILN_INLINE T from_sort_key(Bits<T> key) {
+  constexpr auto kTop = static_cast<Bits<T>>(Bits<T>{1} << (8 * sizeof(T) - 1));
+  if (kDescending) key = ~key;
+  if (kIsFloat<Wide<T>>) return bitcast<T>(static_cast<Bits<T>>((key & kTop) != 0 ? key ^ kTop : ~key));
+  return bitcast<T>(static_cast<Bits<T>>(key ^ (kSame<T, bool> || kSame<T, u8> ? 0 : kTop)));
+}
+
 }  // namespace kiln

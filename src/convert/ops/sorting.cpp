@@ -63,8 +63,8 @@ Tensor insertion_points(Tensor sequence, Tensor values, bool after_equal) {
 }  // namespace
 
 Tensors sorted(Tensor x, int axis, bool descending, Sym count) {
-  const Tensor order = x.with(x.net().argsort(x.value(), axis, descending, count));
-  return {x.take_along(axis, {order.value(), x.size(axis)}), order};
+  const auto [keys, positions] = x.net().sort(x.value(), axis, descending, count);
+  return {x.with(keys), x.with(positions)};
 }
 
 void add_sorting(Table& table) {

@@ -164,6 +164,7 @@ inline void wait_for_previous_kernel() { simulator::machine->waited_for_previous
 inline void copy_async(void* shared, const void* global, bool valid) {
   simulator::machine->copy_async(shared, global, valid);
 }
+inline void copy_async_cached(void* shared, const void* global, bool valid) { copy_async(shared, global, valid); }
 inline void commit_copies() { simulator::machine->commit_copies(); }
 template <int kPending>
 void wait_for_copies() {

@@ -1,28 +1,26 @@
-// Attention in one pass over the keys, with a running softmax, on mma.sync.
+// Attention in one pass over the keys, on mma.sync. It follows tiles.cuh and softmax.cuh.
 namespace kiln {
 
-enum class Masking : u8 { None, ByKey, ByQueryAndKey };
-
 // A block takes some rows: the queries of all heads that share one key head. Its warps split those rows and the keys,
-// and so may the `kTeam` blocks of a cluster.
-template <class Problem, int kRowTiles, int kRowWarps, int kKeyWarps, int kKeysPerWarp, int kTeam, int kSharedBytes>
+// and on Hopper so may the `kTeam` blocks of a cluster.
+template <class Problem, int kRowWarps, int kKeyWarps, int kKeysPerWarp, int kTeam, int kSharedBytes>
 struct Attention {
   using Element = typename Problem::Element;
   static constexpr bool kBrainFloat = kSame<Element, bf16>;
   static constexpr int kGroup = Problem::kGroup;
   static constexpr int kThreads = 32 * kRowWarps * kKeyWarps;
-  static constexpr int kRows = 16 * kRowTiles * kRowWarps;
+  static constexpr int kRows = 16 * kRowWarps;
   static constexpr int kKeys = kKeyWarps * kKeysPerWarp;
   static constexpr int kDepth = (Problem::kDepth + 15) / 16 * 16;
   static constexpr int kValueDepth = (Problem::kValueDepth + 15) / 16 * 16;
   static constexpr int kPitch = kDepth + 8;
   static constexpr int kValuePitch = kValueDepth + 8;
   static constexpr int kStageElements = kKeys * (kPitch + kValuePitch + 2);
-  static constexpr float kLog2E = 1.44269504F;
   static constexpr int kPartFloats = kRows * kValuePitch;
   static constexpr int kOwnBytes = kSharedBytes - (kTeam > 1 ? kTeam * kPartFloats * 4 : 0);
   static_assert(kKeys <= kThreads && (kRows * kPitch + 2 * kStageElements) * 2 <= kOwnBytes &&
                 kKeyWarps * kPartFloats * 4 <= kOwnBytes);
+  using Softmax = RunningSoftmax<Problem, kKeysPerWarp, kValueDepth>;
 
   const i64* args;
   u32 block = blockIdx.x / kTeam;
@@ -34,41 +32,24 @@ struct Attention {
   int row0 = (row_blocks - 1 - block % row_blocks) * kRows;
   int key_head = block / row_blocks % Problem::key_heads(args);
   int batch = block / row_blocks / Problem::key_heads(args);
-  int lane = threadIdx.x % 32;
-  int warp_row = threadIdx.x / 32 % kRowWarps * kRowTiles * 16;
+  int warp_row = threadIdx.x / 32 % kRowWarps * 16;
   int key_warp = threadIdx.x / 32 / kRowWarps;
   Element* queries = reinterpret_cast<Element*>(dynamic_shared());
-  float sums[kRowTiles][kValueDepth / 8][4] = {};
-  // For a thread's two rows of each tile, in units of log 2.
-  float largest[kRowTiles][2];
-  float total[kRowTiles][2] = {};
+  Softmax softmax = {};
 
-  static KILN_INLINE float nothing() { return bitcast<float>(0xff800000U); }
   KILN_INLINE int first_key(int step) const { return ((step * kTeam) + rank) * kKeys; }
-  KILN_INLINE int head_of(int row) const { return (key_head * kGroup) + (row % kGroup); }
+  KILN_INLINE Query query_of(int row) const {
+    return {(key_head * kGroup) + ((row0 + row) % kGroup), (row0 + row) / kGroup};
+  }
   KILN_INLINE Element* key_tile(int step) const { return queries + (kRows * kPitch) + (step % 2 * kStageElements); }
   KILN_INLINE Element* value_tile(int step) const { return key_tile(step) + (kKeys * kPitch); }
   KILN_INLINE float* key_biases(int step) const {
     return reinterpret_cast<float*>(value_tile(step) + (kKeys * kValuePitch));
   }
 
-  KILN_INLINE float mask_bias(int row, int key) const {
-    typename Problem::Mask mask{};
-    Problem::mask(args, batch, head_of(row), row / kGroup, key, mask);
-    if constexpr (kSame<typename Problem::Mask, bool>) {
-      return mask ? 0 : nothing();
-    } else {
-      // The most negative finite number, a common mask, must stay finite.
-      return mask == nothing() ? nothing() : op::max(static_cast<float>(mask) * kLog2E, -3e38F);
-    }
-  }
-
-  // What the key that this thread looks after adds to every score.
-  KILN_INLINE float key_bias(int step) const {
-    const int key = first_key(step) + threadIdx.x;
-    if (threadIdx.x >= kKeys || key >= keys) return nothing();
-    if constexpr (Problem::kMasking == Masking::ByKey) return mask_bias(0, key);
-    return 0;
+  // Of the key that this thread looks after.
+  KILN_INLINE float own_bias(int step) const {
+    return threadIdx.x < kKeys ? key_bias<Problem>(args, batch, first_key(step) + threadIdx.x) : unseen();
   }
 
   KILN_INLINE void load_keys(int step) const {
@@ -83,187 +64,145 @@ struct Attention {
     });
   }
 
-  using Scores = float[kRowTiles][kKeysPerWarp / 8][4];
-
-  KILN_INLINE void score(int step, Scores& scores) const {
+  KILN_INLINE void attend(int step) {
+    const int own_keys = key_warp * kKeysPerWarp;
+    typename Softmax::Scores scores = {};
+    unsigned left[4];
+    unsigned right[4];
 #pragma unroll
     for (int depth = 0; depth < kDepth; depth += 16) {
-      unsigned q[kRowTiles][4];
+      load_left<kPitch>(left, queries, warp_row, depth);
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) load_left<kPitch>(q[i], queries, warp_row + (16 * i), depth);
-#pragma unroll
-      for (int j = 0; j < kKeysPerWarp / 8; j += 2) {
-        unsigned k[4];
-        load_right<kPitch, true>(k, key_tile(step), depth, (key_warp * kKeysPerWarp) + (8 * j));
-#pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          mma<kBrainFloat>(scores[i][j], q[i], k[0], k[1]);
-          mma<kBrainFloat>(scores[i][j + 1], q[i], k[2], k[3]);
-        }
+      for (int key = 0; key < kKeysPerWarp; key += 16) {
+        load_right<kPitch, true>(right, key_tile(step), depth, own_keys + key);
+        mma<kBrainFloat>(scores[key / 8], left, right[0], right[1]);
+        mma<kBrainFloat>(scores[(key / 8) + 1], left, right[2], right[3]);
       }
     }
+    Softmax::mask(
+        args, batch, [&](int half) { return query_of(warp_row + (8 * half) + (threadIdx.x % 32 / 4)); },
+        first_key(step) + own_keys, key_biases(step) + own_keys, scores);
+    softmax.weigh(scores, 1);
 #pragma unroll
-    for (int j = 0; j < kKeysPerWarp / 8; ++j) {
-      const int column = (key_warp * kKeysPerWarp) + (8 * j) + (lane % 4 * 2);
-      const auto biases = load_vector<2>(key_biases(step) + column);
+    for (int key = 0; key < kKeysPerWarp; key += 16) {
+      Softmax::pack(scores, key, left);
 #pragma unroll
-      for (int i = 0; i < kRowTiles * 4; ++i) {
-        float& score = scores[i / 4][j][i % 4];
-        const int row = row0 + warp_row + (i / 2 * 8) + (lane / 4);
-        const int key = first_key(step) + column + (i % 2);
-        score = op::fma(score, Problem::kScale * kLog2E, biases[i % 2]);
-        if constexpr (Problem::kMasking == Masking::ByQueryAndKey)
-          score += mask_bias(op::min(row, rows - 1), op::min(key, keys - 1));
-        if (Problem::kCausal && key > row / kGroup) score = nothing();
+      for (int column = 0; column < kValueDepth; column += 16) {
+        load_right<kValuePitch, false>(right, value_tile(step), own_keys + key, column);
+        mma<kBrainFloat>(softmax.sums[column / 8], left, right[0], right[1]);
+        mma<kBrainFloat>(softmax.sums[(column / 8) + 1], left, right[2], right[3]);
       }
     }
   }
 
-  // Turns scores into weights, and scales what came before to match.
-  KILN_INLINE void weigh(Scores& scores) {
-#pragma unroll
-    for (int r = 0; r < kRowTiles * 2; ++r) {
-      const int i = r / 2;
-      const int half = r % 2;
-      float most = largest[i][half];
-#pragma unroll
-      for (const auto& tile : scores[i]) most = op::max(most, op::max(tile[2 * half], tile[(2 * half) + 1]));
-      most = op::max(most, __shfl_xor_sync(kWholeWarp, most, 1));
-      most = op::max(most, __shfl_xor_sync(kWholeWarp, most, 2));
-      const float base = most == nothing() ? 0 : most;
-      const float shrink = fast_exp2(largest[i][half] - base);
-      largest[i][half] = most;
-      total[i][half] *= shrink;
-#pragma unroll
-      for (int e = 2 * half; e < (2 * half) + 2; ++e) {
-#pragma unroll
-        for (auto& tile : sums[i]) tile[e] *= shrink;
-#pragma unroll
-        for (auto& tile : scores[i]) total[i][half] += tile[e] = fast_exp2(tile[e] - base);
-      }
-    }
-  }
+  // Eight results of a row, over some of the keys.
+  struct Run {
+    int row;
+    int column;
+    float values[8];
+    float largest;
+    float total;
+  };
 
-  KILN_INLINE void add_values(int step, const Scores& weights) {
-#pragma unroll
-    for (int j = 0; j < kKeysPerWarp / 8; j += 2) {
-      unsigned p[kRowTiles][4];
-#pragma unroll
-      for (int i = 0; i < kRowTiles * 4; ++i) {
-        const float* pair = weights[i / 4][j + (i % 4 / 2)] + (i % 2 * 2);
-        p[i / 4][i % 4] = pack_pair<kBrainFloat>(pair[0], pair[1]);
-      }
-#pragma unroll
-      for (int d = 0; d < kValueDepth / 8; d += 2) {
-        unsigned v[4];
-        load_right<kValuePitch, false>(v, value_tile(step), (key_warp * kKeysPerWarp) + (8 * j), 8 * d);
-#pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          mma<kBrainFloat>(sums[i][d], p[i], v[0], v[1]);
-          mma<kBrainFloat>(sums[i][d + 1], p[i], v[2], v[3]);
-        }
-      }
-    }
-  }
-
-  // Each warp leaves its sums in shared memory, with a row's largest score and total in the padding behind them.
-  KILN_INLINE void finish() {
-    auto* shared = reinterpret_cast<float*>(dynamic_shared());
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kRowTiles; ++i) {
-      float* corner = shared + ((key_warp * kRows + warp_row + 16 * i) * kValuePitch);
-      store_sums<kValuePitch>(corner, sums[i]);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float whole = total[i][half];
-        whole += __shfl_xor_sync(kWholeWarp, whole, 1);
-        whole += __shfl_xor_sync(kWholeWarp, whole, 2);
-        if (lane % 4 == 0)
-          store_vector<2>(corner + ((lane / 4 + 8 * half) * kValuePitch) + kValueDepth, {largest[i][half], whole});
-      }
-    }
-    __syncthreads();
-    if constexpr (kTeam == 1) {
-      merge<kKeyWarps>(shared, [&](auto... result) { store(result...); });
-    } else {
-      float* gathered = shared + (kOwnBytes / 4);
-      Cluster<kTeam>::wait();
-      merge<kKeyWarps>(shared, [&](int row, int column, const float (*values)[8], float most, float whole) {
-        float* place = Cluster<kTeam>::in_block(gathered, 0) + (rank * kPartFloats) + (row * kValuePitch);
-        store_vector<8>(place + column, *values);
-        if (column == 0) store_vector<2>(place + kValueDepth, {most, whole});
-      });
-      Cluster<kTeam>::arrive();
-      Cluster<kTeam>::wait();
-      if (rank == 0) merge<kTeam>(gathered, [&](auto... result) { store(result...); });
-    }
-  }
-
-  // Joins the parts of each run of eight results.
+  // Joins parts whose rows hold their sums, and in the padding behind those their largest score and their total.
   template <int kParts, class Use>
   KILN_INLINE void merge(const float* parts, Use use) const {
     constexpr int kRuns = Problem::kValueDepth / 8;
-    for (int run = threadIdx.x; run < kRows * kRuns && row0 + run / kRuns < rows; run += kThreads) {
-      const float* row = parts + (run / kRuns * kValuePitch);
-      float most = nothing();
+    for (int index = threadIdx.x; index < kRows * kRuns && row0 + index / kRuns < rows; index += kThreads) {
+      Run run{index / kRuns, index % kRuns * 8, {}, unseen(), 0};
+      const float* row = parts + (run.row * kValuePitch);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) most = op::max(most, row[(part * kPartFloats) + kValueDepth]);
-      float values[8];
-      float whole = 0;
+      for (int part = 0; part < kParts; ++part)
+        run.largest = op::max(run.largest, row[(part * kPartFloats) + kValueDepth]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part, row += kPartFloats) {
-        const float share = kParts == 1 || most == nothing() ? 1 : fast_exp2(row[kValueDepth] - most);
-        whole = op::fma(share, row[kValueDepth + 1], whole);
-        add_run(values, row + (run % kRuns * 8), share, part == 0);
+        const float share = kParts == 1 || run.largest == unseen() ? 1 : fast_exp2(row[kValueDepth] - run.largest);
+        run.total = op::fma(share, row[kValueDepth + 1], run.total);
+        add_run(run.values, row + run.column, share, part == 0);
       }
-      use(run / kRuns, run % kRuns * 8, &values, most, whole);
+      use(run);
     }
   }
 
-  KILN_INLINE void store(int row, int column, float (*values)[8], float /*most*/, float whole) const {
-    const float scale = whole == 0 ? 0 : fast_reciprocal(whole);
+  template <int kParts>
+  KILN_INLINE void merge_and_store(const float* parts) const {
+    merge<kParts>(parts, [&](Run& run) {
 #pragma unroll
-    for (float& value : *values) value *= scale;
-    store_vector<8>(Problem::out(args, batch, head_of(row0 + row), (row0 + row) / kGroup, column).pointer, *values);
+      for (float& value : run.values) value *= share_of(run.total);
+      const auto [head, position] = query_of(run.row);
+      store_vector<8>(Problem::out(args, batch, head, position, run.column).pointer, run.values);
+    });
   }
 
-  KILN_INLINE void run() {
-#pragma unroll
-    for (auto& pair : largest) pair[0] = pair[1] = nothing();
-    const int seen = Problem::kCausal ? op::min(keys, ((row0 + kRows - 1) / kGroup) + 1) : keys;
+  // Leaves each warp's part in shared memory.
+  KILN_INLINE const float* attend_all() {
+    const int seen = Problem::kCausal ? op::min(keys, query_of(kRows - 1).position + 1) : keys;
     const int steps = (seen - first_key(0) + (kTeam * kKeys) - 1) / (kTeam * kKeys);
-    if constexpr (kTeam > 1) Cluster<kTeam>::arrive();
     wait_for_previous_kernel();
     copy_tile<kRows, kDepth, kPitch, kThreads>(queries, [&](int row, int depth) {
-      const int at = row0 + row;
-      return only_if(at < rows && depth < Problem::kDepth, Problem::q(args, batch, head_of(at), at / kGroup, depth));
+      const auto [head, position] = query_of(row);
+      return only_if(row0 + row < rows && depth < Problem::kDepth, Problem::q(args, batch, head, position, depth));
     });
     load_keys(0);
     commit_copies();
-    float bias = key_bias(0);
-    float next_bias = key_bias(1);
+    float bias = own_bias(0);
+    float next_bias = own_bias(1);
     bool visible = true;
     for (int step = 0; step < steps; ++step) {
       if (visible && threadIdx.x < kKeys) key_biases(step)[threadIdx.x] = bias;
       wait_for_copies<0>();
       // Keys that are all masked are not even loaded.
-      const bool next_visible = __syncthreads_or(next_bias != nothing()) && step + 1 < steps;
+      const bool next_visible = __syncthreads_or(next_bias != unseen()) && step + 1 < steps;
       if (next_visible) load_keys(step + 1);
       commit_copies();
       bias = next_bias;
-      next_bias = key_bias(step + 2);
-      if (visible && row0 + warp_row < rows && first_key(step) + (key_warp * kKeysPerWarp) < seen) {
-        Scores scores = {};
-        score(step, scores);
-        weigh(scores);
-        add_values(step, scores);
-      }
+      next_bias = own_bias(step + 2);
+      if (visible && row0 + warp_row < rows && first_key(step) + (key_warp * kKeysPerWarp) < seen) attend(step);
       visible = next_visible;
     }
     wait_for_copies<0>();
-    finish();
+    __syncthreads();
+    auto* parts = reinterpret_cast<float*>(dynamic_shared());
+    float* corner = parts + (key_warp * kPartFloats) + (warp_row * kValuePitch);
+    store_sums<kValuePitch>(corner, softmax.sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = softmax.total_of_row(half);
+      float* behind = corner + ((threadIdx.x % 32 / 4 + 8 * half) * kValuePitch) + kValueDepth;
+      if (threadIdx.x % 4 == 0) store_vector<2>(behind, {softmax.largest[half], total});
+    }
+    __syncthreads();
+    return parts;
   }
+
+  KILN_INLINE void run() { merge_and_store<kKeyWarps>(attend_all()); }
+
+#if __CUDA_ARCH__ == 900
+  // Every block sends its part to the first.
+  KILN_INLINE void run_in_cluster() {
+    __shared__ Barrier gathered;
+    auto* parts = reinterpret_cast<float*>(dynamic_shared() + kOwnBytes);
+    if (threadIdx.x == 0 && rank == 0) {
+      gathered.initialize(1);
+      gathered.arrive_expecting(kTeam * op::min(rows - row0, kRows) * (Problem::kValueDepth + 2) * 4);
+      Barrier::publish_initialization();
+    }
+    arrive_in_cluster();
+    const float* own_parts = attend_all();
+    wait_in_cluster();
+    merge<kKeyWarps>(own_parts, [&](const Run& run) {
+      const float* row = parts + (rank * kPartFloats) + (run.row * kValuePitch);
+      gathered.send(0, row + run.column,
+                    make_vector<float, 4>({run.values[0], run.values[1], run.values[2], run.values[3]}));
+      gathered.send(0, row + run.column + 4,
+                    make_vector<float, 4>({run.values[4], run.values[5], run.values[6], run.values[7]}));
+      if (run.column == 0) gathered.send(0, row + kValueDepth, make_vector<float, 2>({run.largest, run.total}));
+    });
+    if (rank != 0) return;
+    gathered.wait(0);
+    merge_and_store<kTeam>(parts);
+  }
+#endif
 };
 
 }  // namespace kiln

@@ -25,6 +25,12 @@ __device__ inline void copy_async(void* shared, const void* global, bool valid) 
                "r"(valid ? 16 : 0)
                : "memory");
 }
+// The same through the L1 cache, for data that many blocks read. They would otherwise queue at one slice of L2.
+__device__ inline void copy_async_cached(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most `kPending` of this thread's committed groups are unfinished.
 template <int kPending>

@@ -7,6 +7,22 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
+KILN_INLINE int cluster_size() {
+  int blocks = 0;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks;
+}
+// A barrier in two halves. It orders no data, and only tells that all blocks have started and set up their Barriers.
+KILN_INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+KILN_INLINE void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+KILN_INLINE u32 address_in_block(const void* shared, u32 rank) {
+  u32 address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
 // Completes a phase when enough threads have arrived and all expected bytes have landed.
 struct Barrier {
   u64 state;
@@ -21,11 +37,28 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   KILN_INLINE void arrive_in_block(u32 rank) {
-    asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
-        "r"(rank)
-        : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  }
+  // Stores 4, 8 or 16 bytes in a block of the cluster, where they count toward that block's copy of this barrier.
+  template <class T>
+  KILN_INLINE void send(u32 rank, const void* place, const T& value) {
+    const u32 to = address_in_block(place, rank);
+    const u32 done = address_in_block(this, rank);
+    struct Words {
+      u32 at[sizeof(T) / 4];
+    };
+    const auto [words] = bitcast<Words>(value);
+#define KILN_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+    if constexpr (sizeof(T) == 4) {
+      asm volatile(KILN_SEND ".b32 [%0], %2, [%1];" ::"r"(to), "r"(done), "r"(words[0]) : "memory");
+    } else if constexpr (sizeof(T) == 8) {
+      asm volatile(KILN_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(done), "r"(words[0]), "r"(words[1])
+                   : "memory");
+    } else {
+      asm volatile(KILN_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(done), "r"(words[0]), "r"(words[1]),
+                   "r"(words[2]), "r"(words[3])
+                   : "memory");
+    }
   }
   KILN_INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -40,6 +73,8 @@ struct Barrier {
   }
 };
 
+// For a thread that has written shared memory which TMA will write next.
+KILN_INLINE void order_before_tensor_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 KILN_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 #define KILN_TENSOR_COPY(rank, options) \
@@ -48,6 +83,12 @@ KILN_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.ten
 KILN_INLINE void load_box(void* shared, Barrier* done, const TensorMap* map, int x, int y) {
   asm volatile(KILN_TENSOR_COPY(2, "") " [%0], [%1, {%3, %4}], [%2];" ::"r"(shared_address(shared)), "l"(map),
                "r"(shared_address(done)), "r"(x), "r"(y)
+               : "memory");
+}
+
+KILN_INLINE void load_box(void* shared, Barrier* done, const TensorMap* map, int x, int y, int z, int w) {
+  asm volatile(KILN_TENSOR_COPY(4, "") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(shared)), "l"(map),
+               "r"(shared_address(done)), "r"(x), "r"(y), "r"(z), "r"(w)
                : "memory");
 }
 
@@ -83,7 +124,7 @@ KILN_INLINE void load_pixels(void* shared, Barrier* done, const TensorMap* map, 
 
 // Describes rows of 128 bytes as TMA swizzles them. Adding 2 moves on by 16 elements.
 KILN_INLINE u64 matrix_descriptor(const void* tile) {
-  return (shared_address(tile) & 0x3ffff) >> 4 | u64{1} << 16 | u64{64} << 32 | u64{1} << 62;
+  return (shared_address(tile) & 0x3ffff) >> 4 | u64{64} << 16 | u64{64} << 32 | u64{1} << 62;
 }
 KILN_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KILN_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -93,9 +134,9 @@ KILN_INLINE void wait_for_products() {
 }
 // Keeps the compiler from touching sums before the products that write them have been waited for.
 template <int kCount>
-KILN_INLINE void pin(float (&sums)[kCount]) {
+KILN_INLINE void pin(float (&sums)[kCount][4]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (auto& four : sums) asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
 }
 
 template <int kRegisters>

@@ -15,7 +15,6 @@ enum class Teamwork : u8 {
 
 template <class Problem, int kRows, int kColumns, int kStages, Teamwork kTeamwork, int kSharedBytes>
 struct HopperMatmul {
-  using Team = Cluster<8>;
   static constexpr bool kSplits = kTeamwork == Teamwork::SplitDepth;
   static constexpr bool kPaired = kTeamwork == Teamwork::Paired;
   static constexpr int kGroups = kSplits ? 1 : 2;
@@ -24,13 +23,13 @@ struct HopperMatmul {
   static constexpr int kRuns = kRowTiles * 2 * kColumns / 32;  // For each thread.
   static constexpr int kStageBytes = (kRows + kColumns) * kDepth * 2;
   static constexpr int kExchangeBytes = kSplits ? kRows * kColumns * 4 : 0;
-  static_assert((kStages * (kStageBytes + 16)) + kExchangeBytes <= kSharedBytes);
+  static_assert((kStages * (kStageBytes + 16)) + kExchangeBytes + 8 <= kSharedBytes);
 
   const i64* args;
   const TensorMap* maps;
   int m = Problem::m(args);
   int n = Problem::n(args);
-  int team = kSplits ? Team::size() : (kPaired ? 2 : 1);
+  int team = kSplits ? cluster_size() : (kPaired ? 2 : 1);
   int rank = blockIdx.x & (team - 1);
   int row_blocks = (m + (kPaired ? 2 : 1) * kRows - 1) / ((kPaired ? 2 : 1) * kRows);
   int column_blocks = (n + kColumns - 1) / kColumns;
@@ -42,6 +41,7 @@ struct HopperMatmul {
   int steps = (kSplits ? all_steps * (rank + 1) >> (31 - __clz(team)) : all_steps) - first_step;
   Barrier* full = reinterpret_cast<Barrier*>(dynamic_shared() + (kStages * kStageBytes) + kExchangeBytes);
   Barrier* empty = full + kStages;
+  Barrier* exchanged = empty + kStages;
 
   static KILN_INLINE char* stage_a(int stage) { return dynamic_shared() + (stage * kStageBytes); }
   static KILN_INLINE char* stage_b(int stage) { return stage_a(stage) + (kRows * kDepth * 2); }
@@ -105,7 +105,7 @@ struct HopperMatmul {
     for (int stage = 0; kPaired && stage < kStages; ++stage, ring.advance(1)) empty[ring.stage].wait(ring.parity ^ 1);
   }
 
-  using Sums = float[kRowTiles][kColumns / 2];
+  using Sums = float[kRowTiles][kColumns / 8][4];
 
   KILN_INLINE void release(int stage) const {
     const int lane = threadIdx.x % 32;
@@ -148,31 +148,49 @@ struct HopperMatmul {
   static KILN_INLINE void take_run(const Sums& sums, int run, float (&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      values[i] = sums[run / 2 % kRowTiles][(run / 2 / kRowTiles * 16) + (i / 2 * 4) + (run % 2 * 2) + (i % 2)];
+      values[i] = sums[run / 2 % kRowTiles][(run / 2 / kRowTiles * 4) + (i / 2)][(run % 2 * 2) + (i % 2)];
   }
+
+  // Known when compiling. It spares the epilogue an address for each run.
+  KILN_INLINE bool fits_columns() const { return n % kColumns == 0; }
 
   template <int kFirst, int kCount>
   KILN_INLINE auto prepare(Corner corner) const {
     return prepare_each<kFirst, kCount>([&](int run) {
       return Problem::prepare(args, 0, op::min(corner.m + row_of(run), m - 1),
-                              op::min(corner.n + column_of(run), n - 8));
+                              fits_columns() ? corner.n + column_of(run) : op::min(corner.n + column_of(run), n - 8));
     });
   }
   KILN_INLINE bool is_inside(Corner corner, int run) const {
-    return corner.m + row_of(run) < m && corner.n + column_of(run) < n;
+    return corner.m + row_of(run) < m && (fits_columns() || corner.n + column_of(run) < n);
   }
 
-  static constexpr int kBatch = kRuns < Problem::kRunsAtOnce ? kRuns : Problem::kRunsAtOnce;
+  // What the epilogue loads must fit in the registers that the sums leave free.
+  static constexpr int kFirstBatch =
+      kSplits || (kRuns <= 8 && Problem::kBytesByRow <= 2) ? kRuns : (kRuns > 16 || Problem::kBytesByRow > 2 ? 2 : 4);
 
-  template <int kFirst, class Finishers>
+  // Each batch's loads start before the batch before it is finished, and finished runs make room for larger batches.
+  template <int kDone, int kPrepared, class Finishers>
   KILN_INLINE void finish(const Sums& sums, Corner corner, const Finishers& finishers) const {
+    constexpr int kRoom = kDone < 4 ? kFirstBatch : 4;
+    constexpr int kNext = kRuns - kPrepared < kRoom ? kRuns - kPrepared : kRoom;
+    const auto next = prepare<kPrepared, kNext>(corner);
     finishers.each([&](int run, const auto& finisher) {
       float values[8];
       take_run(sums, run, values);
       if (is_inside(corner, run)) finisher(values);
     });
-    if constexpr (kFirst + kBatch < kRuns)
-      finish<kFirst + kBatch>(sums, corner, prepare<kFirst + kBatch, kBatch>(corner));
+    if constexpr (kNext > 0) finish<kPrepared, kPrepared + kNext>(sums, corner, next);
+  }
+
+  // What cannot be loaded yet is brought as far as the L2 cache.
+  KILN_INLINE void prefetch_tile(Corner corner) const {
+    constexpr int kLines = (kColumns + 63) / 64;
+#pragma unroll 1
+    for (int line = threadIdx.x % 128; line < kRows * kLines; line += 128) {
+      Problem::prefetch_at(args, 0, op::min(corner.m + (line / kLines), m - 1),
+                           op::min(corner.n + (line % kLines * 64), n - 8));
+    }
   }
 
   // Each warp's run is finished by one block of the cluster, to which all of them send their parts.
@@ -180,18 +198,18 @@ struct HopperMatmul {
   KILN_INLINE void finish_together(const Sums& sums, Corner corner, const Finishers& finishers) const {
     auto* exchange = reinterpret_cast<float*>(stage_a(kStages)) + (threadIdx.x % 32 * 4);
     const auto unit_of = [](int run) { return (run * 4) + static_cast<int>(threadIdx.x / 32); };
-    Team::wait();
+    wait_in_cluster();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       float values[8];
       take_run(sums, run, values);
-      float* place = Team::in_block(exchange + (((unit_of(run) & -team) + rank) * 256), unit_of(run) & (team - 1));
-      if (corner.m + row_of(run) >= m) continue;
-      store_vector<4>(place, {values[0], values[1], values[2], values[3]});
-      store_vector<4>(place + 128, {values[4], values[5], values[6], values[7]});
+      const float* place = exchange + (((unit_of(run) & -team) + rank) * 256);
+      exchanged->send(unit_of(run) & (team - 1), place,
+                      make_vector<float, 4>({values[0], values[1], values[2], values[3]}));
+      exchanged->send(unit_of(run) & (team - 1), place + 128,
+                      make_vector<float, 4>({values[4], values[5], values[6], values[7]}));
     }
-    Team::arrive();
-    Team::wait();
+    exchanged->wait(0);
     finishers.each([&](int run, const auto& finisher) {
       if ((unit_of(run) & (team - 1)) != rank || !is_inside(corner, run)) return;
       float values[8] = {};
@@ -213,7 +231,8 @@ struct HopperMatmul {
     wait_for_previous_kernel();
     for (int tile = first_tile + (group * tile_stride); tile < tiles; tile += kGroups * tile_stride) {
       const Corner corner = corner_of(tile);
-      const auto finishers = prepare<0, kSplits ? kRuns : kBatch>(corner);
+      const auto finishers = prepare<0, kFirstBatch>(corner);
+      if constexpr (kFirstBatch < kRuns && Problem::kBytesByRow > 0) prefetch_tile(corner);
       if (!kSplits && tile != first_tile) wait_for_turn(1 + group);
       Sums sums;
       const int last = multiply(sums, ring);
@@ -223,11 +242,11 @@ struct HopperMatmul {
       for (auto& part : sums) pin(part);
       if constexpr (kSplits) {
         if (team > 1) return finish_together(sums, corner, finishers);
-        return finish<kRuns>(sums, corner, finishers);
+        return finish<0, kFirstBatch>(sums, corner, finishers);
       } else {
         release(last);
         ring.advance(steps);
-        finish<0>(sums, corner, finishers);
+        finish<0, kFirstBatch>(sums, corner, finishers);
       }
     }
   }
@@ -242,19 +261,21 @@ struct HopperMatmul {
         full[stage].initialize(1);
         empty[stage].initialize(kPaired ? 8 : 4);
       }
+      exchanged->initialize(1);
+      if (kSplits) exchanged->arrive_expecting(kExchangeBytes);
       Barrier::publish_initialization();
     }
     __syncthreads();
     // No block may reach into another before that one has started.
-    if (team > 1) Team::arrive();
-    if (kPaired) Team::wait();
+    if (team > 1) arrive_in_cluster();
+    if (kPaired) wait_in_cluster();
     if (group == kGroups) {
-      if constexpr (!kSplits) give_up_registers<40>();
+      if constexpr (!kSplits) give_up_registers<24>();
       if (produces) produce();
       __syncwarp();
-      if (kSplits && team > 1) Team::wait();
+      if (kSplits && team > 1) wait_in_cluster();
     } else {
-      if constexpr (!kSplits) take_registers<232>();
+      if constexpr (!kSplits) take_registers<240>();
       consume(group);
     }
   }

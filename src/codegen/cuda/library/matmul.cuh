@@ -40,7 +40,7 @@ struct Matmul {
   KILN_INLINE Element* stage_b(int step) const { return stage_a(step) + (kRows * kPitchA); }
 
   KILN_INLINE void load_a(int step) const {
-    copy_tile<kRows, kDepth, kPitchA, kThreads>(stage_a(step), [&](int row, int column) {
+    copy_tile<kRows, kDepth, kPitchA, kThreads, Problem::kRereadsA>(stage_a(step), [&](int row, int column) {
       const int depth = (step * kDepth) + column;
       return only_if(m0 + row < m && depth < k, Problem::a(args, batch, m0 + row, depth));
     });
@@ -48,7 +48,7 @@ struct Matmul {
 
   KILN_INLINE void load_b(int step) const {
     constexpr int kHeight = kAlongK ? kColumns : kDepth;
-    copy_tile<kHeight, kPitchB - 8, kPitchB, kThreads>(stage_b(step), [&](int row, int column) {
+    copy_tile<kHeight, kPitchB - 8, kPitchB, kThreads, Problem::kBIsSmall>(stage_b(step), [&](int row, int column) {
       const int depth = (step * kDepth) + (kAlongK ? column : row);
       const int at = n0 + (kAlongK ? row : column);
       return only_if(at < n && depth < k, Problem::b(args, batch, depth, at));

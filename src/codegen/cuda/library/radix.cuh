@@ -1,19 +1,15 @@
-// Sorting and selection of long rows, a byte of the key at a time. It follows sort.cuh. Thread d looks after digit d.
+// Sorting of long rows, a byte of the key at a time. It follows sort.cuh. Thread d looks after digit d.
 namespace kiln {
-
-KILN_INLINE u32 sum_through_lane(u32 value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (static_cast<int>(threadIdx.x % 32) >= distance) value += earlier;
-  }
-  return value;
-}
 
 // The sum of the values of the threads before this one, and of them all.
 KILN_INLINE u32 sum_before_thread(u32 value, u32& total) {
   __shared__ u32 warp_totals[8];
-  const u32 through = sum_through_lane(value);
+  u32 through = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(kWholeWarp, through, distance);
+    if (static_cast<int>(threadIdx.x % 32) >= distance) through += earlier;
+  }
   __syncthreads();
   if (threadIdx.x % 32 == 31) warp_totals[threadIdx.x / 32] = through;
   __syncthreads();
@@ -27,12 +23,19 @@ KILN_INLINE u32 sum_before_thread(u32 value, u32& total) {
   return before;
 }
 
+// A warp holds a stretch of a tile, with neighbouring keys in neighbouring lanes, and each thread `held` of them.
+KILN_INLINE int place_in_tile(int i, int held) {
+  return (threadIdx.x / 32 * 32 * held) + (i * 32) + (threadIdx.x % 32);
+}
+
 // A kernel whose blocks each take one part of one row.
 template <class Problem>
 struct RadixKernel : SortKernel<Problem> {
   using Key = typename SortKernel<Problem>::Key;
+  using Item = RankedKey<Key>;
   static constexpr int kPasses = sizeof(typename Problem::Element);
-  static constexpr int kOwn = 8;
+  static constexpr int kOwn = 16;
+  static constexpr int kTile = 256 * kOwn;
   int parts = static_cast<int>(this->step.parts);
   int row = blockIdx.x / parts;
   int part = blockIdx.x % parts;
@@ -42,12 +45,9 @@ struct RadixKernel : SortKernel<Problem> {
   KILN_INLINE u32* counts_of(int which) const { return this->step.counts + ((i64{row} * parts + which) * 256); }
   KILN_INLINE u32* totals_of(int pass) const { return this->step.totals + ((i64{row} * kPasses + pass) * 256); }
 
-  // A warp holds a stretch of the tile, with neighbouring keys in neighbouring lanes.
-  static KILN_INLINE int place_in_tile(int i) { return (threadIdx.x / 32 * 32 * kOwn) + (i * 32) + (threadIdx.x % 32); }
-
-  KILN_INLINE void load_tile(int start, Key (&keys)[kOwn]) const {
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) keys[i] = this->key_at(row, op::min(start + place_in_tile(i), end - 1));
+  template <int kCount>
+  KILN_INLINE void load_tile(int start, Item (&items)[kCount], int held = kCount) const {
+    this->load(row, end, items, [&](int i) { return start + place_in_tile(i, held); });
   }
 
   // How many of this part's keys `digit_of` gives this thread's digit. It may give 256 and more for none.
@@ -56,19 +56,73 @@ struct RadixKernel : SortKernel<Problem> {
     __shared__ u32 histogram[256];
     histogram[threadIdx.x] = 0;
     __syncthreads();
-#pragma unroll 2
-    for (int start = begin; start < end; start += 256 * kOwn) {
-      Key keys[kOwn];
-      load_tile(start, keys);
+    for (int start = begin; start < end; start += 256 * 8) {
+      Item items[8];
+      load_tile(start, items);
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        if (start + place_in_tile(i) >= end) continue;
-        const Key digit = digit_of(keys[i]);
-        if (digit < 256) atomicAdd(&histogram[digit], 1U);
+      for (int i = 0; i < 8; ++i) {
+        const bool inside = start + place_in_tile(i, 8) < end;
+        const Key digit = digit_of(items[i].key, inside);
+        if (inside && digit < 256) atomicAdd(&histogram[digit], 1U);
       }
     }
     __syncthreads();
     return histogram[threadIdx.x];
+  }
+
+  // The lanes that hold this digit too.
+  static KILN_INLINE u32 peers_of(u32 digit) {
+    u32 others = 0;
+#pragma unroll
+    for (int bit = 0; bit < 8; ++bit) {
+      const int all_ones_if_set = static_cast<int>(digit << (31 - bit)) >> 31;
+      others |= __ballot_sync(kWholeWarp, all_ones_if_set) ^ all_ones_if_set;
+    }
+    return ~others;
+  }
+
+  struct DigitRun {
+    u32 first;
+    u32 count;
+  };
+
+  // Writes the items to `tile` in the order of one digit, and says where those with this thread's digit lie.
+  // `held` is even, which lets two items at a time overlap their waits.
+  static KILN_INLINE DigitRun sort_tile(const Item (&items)[kOwn], int held, int shift, Item* tile) {
+    __shared__ u32 warp_counts[8][256];
+    u32* own_counts = warp_counts[threadIdx.x / 32];
+    u32 places[kOwn];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own_counts[(i * 32) + (threadIdx.x % 32)] = 0;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (i % 2 == 0 && i >= held) break;
+      const u32 digit = items[i].key >> shift & 255;
+      const u32 peers = peers_of(digit);
+      places[i] = own_counts[digit] + __popc(peers & ((1U << threadIdx.x % 32) - 1));
+      __syncwarp();
+      if (peers >> threadIdx.x % 32 == 1) own_counts[digit] = places[i] + 1;
+      __syncwarp();
+    }
+    __syncthreads();
+    u32 counts[8];
+    DigitRun run{};
+#pragma unroll
+    for (int warp = 0; warp < 8; ++warp) run.count += counts[warp] = warp_counts[warp][threadIdx.x];
+    u32 next = 0;
+    next = run.first = sum_before_thread(run.count, next);
+#pragma unroll
+    for (int warp = 0; warp < 8; next += counts[warp++]) warp_counts[warp][threadIdx.x] = next;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) places[i] += own_counts[items[i].key >> shift & 255];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (i < held) tile[places[i]] = items[i];
+    }
+    return run;
   }
 };
 
@@ -77,7 +131,7 @@ struct CountDigits : RadixKernel<Problem> {
   KILN_INLINE void run() {
     const int shift = 8 * static_cast<int>(this->step.pass);
     wait_for_previous_kernel();
-    this->counts_of(this->part)[threadIdx.x] = this->count_digit([&](auto key) { return key >> shift & 255; });
+    this->counts_of(this->part)[threadIdx.x] = this->count_digit([&](auto key, bool) { return key >> shift & 255; });
   }
 };
 
@@ -86,83 +140,31 @@ template <class Problem>
 struct SumCounts : SortKernel<Problem> {
   KILN_INLINE void run() {
     __shared__ u32 stretch_totals[32][8];
+    constexpr int kMostEach = 32;
     const auto& step = this->step;
     const int parts = static_cast<int>(step.parts);
     const i64 row = blockIdx.x / 32;
     const int digit = (blockIdx.x % 32 * 8) + (threadIdx.x % 8);
     const int stretch = threadIdx.x / 8;
     const int each = (parts + 31) / 32;
-    const int last = op::min((stretch + 1) * each, parts);
-    u32* counts = step.counts + (row * parts * 256) + digit;
+    const int held = op::min(each, parts - (stretch * each));
+    u32* counts = step.counts + (((row * parts) + (stretch * each)) * 256) + digit;
     wait_for_previous_kernel();
+    u32 own[kMostEach];
     u32 sum = 0;
-#pragma unroll 8
-    for (int part = stretch * each; part < last; ++part) sum += counts[part * 256];
+#pragma unroll
+    for (int i = 0; i < kMostEach; ++i) sum += own[i] = i < held ? counts[i * 256] : 0;
     stretch_totals[stretch][threadIdx.x % 8] = sum;
     __syncthreads();
     u32 before = 0;
-    for (int earlier = 0; earlier < stretch; ++earlier) before += stretch_totals[earlier][threadIdx.x % 8];
-    for (int part = stretch * each; part < last; ++part) {
-      const u32 own = counts[part * 256];
-      counts[part * 256] = before;
-      before += own;
+#pragma unroll
+    for (int earlier = 0; earlier < 32; ++earlier)
+      before += earlier < stretch ? stretch_totals[earlier][threadIdx.x % 8] : 0;
+#pragma unroll
+    for (int i = 0; i < kMostEach; before += own[i++]) {
+      if (i < held) counts[i * 256] = before;
     }
     if (stretch == 31) step.totals[(row * sizeof(typename Problem::Element) * 256) + digit] = before;
-  }
-};
-
-// Finds where each of a tile's keys goes when the tile is sorted by one digit. A warp holds a stretch of the tile,
-// with neighbouring keys in neighbouring lanes, and each thread `held` of them.
-template <int kOwn>
-struct TileRanks {
-  u32 places[kOwn];
-  u32 count;  // Of this thread's digit.
-  u32 first;  // Where that digit starts.
-
-  // The lanes that hold this digit too.
-  static KILN_INLINE u32 peers_of(u32 digit) {
-    u32 peers = kWholeWarp;
-#pragma unroll
-    for (int bit = 0; bit < 8; ++bit) {
-      const bool set = (digit >> bit & 1) != 0;
-      const u32 votes = __ballot_sync(kWholeWarp, set);
-      peers &= set ? votes : ~votes;
-    }
-    return peers;
-  }
-
-  template <class Key>
-  KILN_INLINE TileRanks(const Key (&keys)[kOwn], int held, int shift) {
-    __shared__ u32 warp_counts[8][256];
-    u32* own_counts = warp_counts[threadIdx.x / 32];
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) own_counts[(i * 32) + (threadIdx.x % 32)] = 0;
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (i >= held) break;
-      const u32 digit = keys[i] >> shift & 255;
-      const u32 peers = peers_of(digit);
-      const u32 earlier = __popc(peers & ((1U << threadIdx.x % 32) - 1));
-      u32 before = 0;
-      if (earlier == 0) before = atomicAdd(own_counts + digit, static_cast<u32>(__popc(peers)));
-      places[i] = __shfl_sync(kWholeWarp, before, __ffs(peers) - 1) + earlier;
-    }
-    __syncthreads();
-    u32 counts[8];
-    count = 0;
-#pragma unroll
-    for (int warp = 0; warp < 8; ++warp) count += counts[warp] = warp_counts[warp][threadIdx.x];
-    u32 next = 0;
-    next = first = sum_before_thread(count, next);
-#pragma unroll
-    for (int warp = 0; warp < 8; next += counts[warp++]) warp_counts[warp][threadIdx.x] = next;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (i < held) places[i] += own_counts[keys[i] >> shift & 255];
-    }
   }
 };
 
@@ -170,229 +172,123 @@ struct TileRanks {
 template <class Problem>
 struct MoveByDigit : RadixKernel<Problem> {
   using Base = RadixKernel<Problem>;
-  using Key = typename Base::Key;
-  static constexpr int kOwn = Base::kOwn;
+  using Item = typename Base::Item;
 
   KILN_INLINE void run() {
     __shared__ u32 shifts[256];
-    __shared__ RankedKey<Key> tile[256 * kOwn];
+    auto* tile = reinterpret_cast<Item*>(dynamic_shared());
     const int shift = 8 * static_cast<int>(this->step.pass);
-    const int end = this->end;
     wait_for_previous_kernel();
     u32 unused = 0;
     u32 next = this->counts_of(this->part)[threadIdx.x];
     next += sum_before_thread(this->totals_of(0)[threadIdx.x], unused);
-    for (int start = this->begin; start < end; start += 256 * kOwn) {
-      Key keys[kOwn];
-      u32 positions[kOwn];
-      this->load_tile(start, keys);
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const int index = start + Base::place_in_tile(i);
-        positions[i] = this->position_at(this->row, op::min(index, end - 1));
-        if (index >= end) keys[i] = ~Key{0};
-      }
-      const TileRanks<kOwn> ranks(keys, kOwn, shift);
-      shifts[threadIdx.x] = next - ranks.first;
-      next += ranks.count;
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) tile[ranks.places[i]] = {keys[i], positions[i]};
+    for (int start = this->begin; start < this->end; start += Base::kTile) {
+      const int size = op::min(this->end - start, Base::kTile);
+      const int held = (size + 511) / 512 * 2;
+      Item items[Base::kOwn];
+      this->load_tile(start, items, held);
+      const auto [first, count] = Base::sort_tile(items, held, shift, tile);
+      shifts[threadIdx.x] = next - first;
+      next += count;
       __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const int place = (i * 256) + threadIdx.x;
-        const auto [key, position] = tile[place];
-        if (start + place < end) this->put(this->row, shifts[key >> shift & 255] + place, key, position);
+#pragma unroll 4
+      for (int place = threadIdx.x; place < size; place += 256) {
+        const Item item = tile[place];
+        this->put(this->row, shifts[item.key >> shift & 255] + place, item);
       }
     }
   }
 };
 
-// Sorts a whole row in the shared memory of one block or cluster. Each block holds `run` keys, a multiple of 256.
-template <class Problem, int kMostBlocks>
-struct SortInCluster : RadixKernel<Problem> {
-  using Key = typename RadixKernel<Problem>::Key;
-  using Item = RankedKey<Key>;
-  using Team = Cluster<kMostBlocks>;
-  static constexpr int kOwn = sizeof(Key) == 4 ? 16 : 12;
+// Sorts a whole row in shared memory. Each block holds `run` keys, a multiple of 512. The padding comes last and
+// stays last, since the sort is stable.
+template <class Problem>
+struct SortInBlock : RadixKernel<Problem> {
+  using Base = RadixKernel<Problem>;
+  using Item = typename Base::Item;
+  int run_length = static_cast<int>(this->step.run);
+  Item* tile = reinterpret_cast<Item*>(dynamic_shared());
+
+  // `exchange(shift, digit_run)` returns where this block's items lie once the whole row is sorted by that digit.
+  template <class Exchange>
+  KILN_INLINE void sort(Exchange exchange) {
+    const int held = run_length / 256;
+    Item items[Base::kOwn];
+    wait_for_previous_kernel();
+    this->load_tile(this->begin, items, held);
+    const Item* sorted = nullptr;
+#pragma unroll 1
+    for (int shift = 0;; shift += 8) {
+      sorted = exchange(shift, Base::sort_tile(items, held, shift, tile));
+      if (shift + 8 == 8 * Base::kPasses) break;
+#pragma unroll
+      for (int i = 0; i < Base::kOwn; ++i) {
+        if (i < held) items[i] = sorted[place_in_tile(i, held)];
+      }
+    }
+#pragma unroll 2
+    for (int place = threadIdx.x; place < run_length; place += 256)
+      this->put(this->row, (this->part * run_length) + place, sorted[place]);
+  }
 
   KILN_INLINE void run() {
-    __shared__ u32 counts[kMostBlocks][256];
-    __shared__ u32 shifts[256];
-    const int run = static_cast<int>(this->step.run);
-    const int held = run / 256;
-    const int parts = this->parts;
-    const int first_own = (threadIdx.x / 32 * 32 * held) + (threadIdx.x % 32);
-    auto* tile = reinterpret_cast<Item*>(dynamic_shared());
-    Item* arrived = kMostBlocks > 1 ? tile + run : tile;
-    Key keys[kOwn];
-    u32 positions[kOwn];
-    Team::arrive();
-    wait_for_previous_kernel();
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      // The padding comes last and stays last, since the sort is stable.
-      const int index = (this->part * run) + first_own + (32 * i);
-      const bool inside = i < held && index < this->length;
-      keys[i] = inside ? this->key_at(this->row, index) : ~Key{0};
-      positions[i] = inside ? this->position_at(this->row, index) : 0;
-    }
-    Team::wait();
-#pragma unroll 1
-    for (int shift = 0; shift < 8 * this->kPasses; shift += 8) {
-      const TileRanks<kOwn> ranks(keys, held, shift);
-      if constexpr (kMostBlocks > 1) {
-        for (int other = 0; other < parts; ++other)
-          *Team::in_block(&counts[this->part][threadIdx.x], other) = ranks.count;
-        Team::arrive();
-      }
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        if (i < held) tile[ranks.places[i]] = {keys[i], positions[i]};
-      }
-      if constexpr (kMostBlocks > 1) {
-        Team::wait();
-        u32 total = 0;
-        u32 earlier = 0;
-        for (int other = 0; other < parts; total += counts[other++][threadIdx.x]) {
-          if (other == this->part) earlier = total;
-        }
-        shifts[threadIdx.x] = sum_before_thread(total, total) + earlier - ranks.first;
-        __syncthreads();
-        // Places are small enough for a multiplication to divide them exactly.
-        const u32 reciprocal = (0xffffffffU / run) + 1;
-#pragma unroll 4
-        for (int place = threadIdx.x; place < run; place += 256) {
-          const Item item = tile[place];
-          const u32 rank = shifts[item.key >> shift & 255] + place;
-          const u32 owner = __umulhi(rank, reciprocal);
-          *Team::in_block(arrived + (rank - (owner * run)), owner) = item;
-        }
-        Team::arrive();
-      }
-      Team::wait();
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        if (i < held)
-          keys[i] = arrived[first_own + (32 * i)].key, positions[i] = arrived[first_own + (32 * i)].position;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (i < held) this->put(this->row, (this->part * run) + first_own + (32 * i), keys[i], positions[i]);
-    }
-  }
-};
-
-// Finds a row's count-th key from the top byte down, then writes the keys up to it in their own order. A row in one
-// part does all passes in one launch. Otherwise pass -1 clears the totals, and each later pass is a launch.
-template <class Problem>
-struct SelectKeys : RadixKernel<Problem> {
-  using Base = RadixKernel<Problem>;
-  using Key = typename Base::Key;
-  static constexpr int kPasses = Base::kPasses;
-  static constexpr int kOwn = Base::kOwn;
-  Key prefix = 0;                                   // The digits found so far.
-  u32 wanted = static_cast<u32>(this->step.count);  // How many keys that start so are taken.
-
-  KILN_INLINE void choose_digit(u32 total) {
-    __shared__ u32 chosen[2];
-    u32 unused = 0;
-    const u32 before = sum_before_thread(total, unused);
-    if (before < wanted && wanted <= before + total) chosen[0] = threadIdx.x, chosen[1] = wanted - before;
-    __syncthreads();
-    prefix = prefix << 8 | chosen[0];
-    wanted = chosen[1];
-  }
-
-  KILN_INLINE u32 count_pass(int pass, u32& smaller) const {
-    const int shift = 8 * (kPasses - 1 - pass);
-    return this->count_digit([&](Key key) {
-      smaller += key >> shift < prefix << 8;
-      return (key >> shift) ^ (prefix << 8);
+    sort([&](int, auto) {
+      __syncthreads();
+      return tile;
     });
   }
+};
 
-  KILN_INLINE void gather(u32 smaller, u32 equal) const {
-    __shared__ u32 warp_totals[2][8];
-    for (int start = this->begin, tile = 0; start < this->end; start += 256 * kOwn, tile ^= 1) {
-      Key keys[kOwn];
-      this->load_tile(start, keys);
-      // The smaller keys are counted in the low half, and the equal ones in the high half.
-      u32 before[kOwn];
-      u32 counted = 0;
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const bool inside = start + Base::place_in_tile(i) < this->end;
-        const u32 less = __ballot_sync(kWholeWarp, inside && keys[i] < prefix);
-        const u32 same = __ballot_sync(kWholeWarp, inside && keys[i] == prefix);
-        const u32 earlier = (1U << threadIdx.x % 32) - 1;
-        before[i] = counted + __popc(less & earlier) + (__popc(same & earlier) << 16);
-        counted += __popc(less) + (__popc(same) << 16);
-      }
-      if (threadIdx.x % 32 == 0) warp_totals[tile][threadIdx.x / 32] = counted;
-      __syncthreads();
-      u32 ahead = 0;
-      u32 total = 0;
-#pragma unroll
-      for (unsigned warp = 0; warp < 8; ++warp) {
-        if (warp < threadIdx.x / 32) ahead += warp_totals[tile][warp];
-        total += warp_totals[tile][warp];
-      }
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const int index = start + Base::place_in_tile(i);
-        const u32 ties = equal + ((ahead + before[i]) >> 16);
-        if (index >= this->end || keys[i] > prefix || (keys[i] == prefix && ties >= wanted)) continue;
-        this->put(this->row, smaller + ((ahead + before[i]) & 0xffff) + op::min(ties, wanted), keys[i], index);
-      }
-      smaller += total & 0xffff;
-      equal += total >> 16;
-    }
-  }
+#if __CUDA_ARCH__ == 900
+// The same over up to eight blocks, which send each other their counts and then their items.
+template <class Problem>
+struct SortInCluster : SortInBlock<Problem> {
+  using Item = typename SortInBlock<Problem>::Item;
 
   KILN_INLINE void run() {
-    const int pass = static_cast<int>(this->step.pass);
-    const bool alone = this->parts == 1;
-    // After the last pass, counts[d] is the number of a part's keys below digit d, and `through` those up to 255.
-    const auto through = [&](int which) {
-      return this->step.counts + (this->step.rows * this->parts * 256) + (i64{this->row} * this->parts) + which;
-    };
-    wait_for_previous_kernel();
-    if (pass < 0) {
-      for (int i = 0; i < kPasses && this->part == 0; ++i) this->totals_of(i)[threadIdx.x] = 0;
-      return;
+    // A block may be one pass ahead of another, so counts have two places.
+    __shared__ u32 counts[2][8][256];
+    __shared__ u32 shifts[256];
+    __shared__ Barrier counted[2];
+    __shared__ Barrier delivered;
+    const int parts = this->parts;
+    const int run = this->run_length;
+    Item* arrived = this->tile + run;
+    if (threadIdx.x == 0) {
+      counted[0].initialize(1), counted[1].initialize(1), delivered.initialize(1);
+      Barrier::publish_initialization();
     }
-    u32 smaller = 0;
-    for (int i = 0; i < kPasses && i <= pass; ++i) {
-      const bool counts = alone || i == pass;
-      smaller = 0;
-      const u32 count = counts ? count_pass(i, smaller) : this->totals_of(i)[threadIdx.x];
-      if (alone || i < pass) {
-        choose_digit(count);
-        continue;
+    __syncthreads();
+    arrive_in_cluster();
+    this->sort([&](int shift, auto digit_run) {
+      const int turn = shift / 8 % 2;
+      if (shift == 0) wait_in_cluster();
+      if (threadIdx.x == 0)
+        counted[turn].arrive_expecting(parts * 256 * 4), delivered.arrive_expecting(run * sizeof(Item));
+      for (int other = 0; other < parts; ++other)
+        counted[turn].send(other, &counts[turn][this->part][threadIdx.x], digit_run.count);
+      counted[turn].wait(shift / 16 % 2);
+      u32 total = 0;
+      u32 earlier = 0;
+      for (int other = 0; other < parts; total += counts[turn][other++][threadIdx.x]) {
+        if (other == this->part) earlier = total;
       }
-      if (count != 0) atomicAdd(this->totals_of(i) + threadIdx.x, count);
-      if (i + 1 < kPasses) return;
-      u32 below = 0;
-      u32 matching = 0;
-      sum_before_thread(smaller, below);
-      this->counts_of(this->part)[threadIdx.x] = below + sum_before_thread(count, matching);
-      if (threadIdx.x == 0) *through(this->part) = below + matching;
-      return;
-    }
-    const int digit = prefix & 255;
-    u32 up_to = smaller = 0;
-    for (int earlier = threadIdx.x; earlier < this->part; earlier += 256) {
-      smaller += this->counts_of(earlier)[digit];
-      up_to += digit == 255 ? *through(earlier) : this->counts_of(earlier)[digit + 1];
-    }
-    if (!alone) {
-      sum_before_thread(smaller, smaller);
-      sum_before_thread(up_to, up_to);
-    }
-    gather(smaller, up_to - smaller);
+      shifts[threadIdx.x] = sum_before_thread(total, total) + earlier - digit_run.first;
+      __syncthreads();
+      // Ranks are small enough for a multiplication to divide them exactly.
+      const u32 reciprocal = (0xffffffffU / run) + 1;
+#pragma unroll 2
+      for (int place = threadIdx.x; place < run; place += 256) {
+        const Item item = this->tile[place];
+        const u32 rank = shifts[item.key >> shift & 255] + place;
+        const u32 owner = __umulhi(rank, reciprocal);
+        delivered.send(owner, arrived + (rank - (owner * run)), item);
+      }
+      delivered.wait(turn);
+      return arrived;
+    });
   }
 };
+#endif
 
 }  // namespace kiln

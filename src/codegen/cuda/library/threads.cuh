@@ -56,33 +56,6 @@ KILN_INLINE float over_one_plus_exp(float dividend, float x) {
   return dividend * fast_reciprocal(1 + fast_exp2(x * 1.44269504F));
 }
 
-// The blocks of a cluster, which exist from Hopper on. `kMostBlocks` is 1 for a kernel that never runs in one.
-template <int kMostBlocks>
-struct Cluster {
-  static KILN_INLINE int size() {
-    int blocks = 1;
-    if constexpr (kMostBlocks > 1) asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
-    return blocks;
-  }
-  // A barrier in two halves, for all threads that have not exited.
-  static KILN_INLINE void arrive() {
-    if constexpr (kMostBlocks > 1) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-  }
-  static KILN_INLINE void wait() {
-    if constexpr (kMostBlocks > 1) {
-      asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-    } else {
-      __syncthreads();
-    }
-  }
-  // The same place in the shared memory of another block, which must have started.
-  template <class T>
-  static KILN_INLINE T* in_block(T* shared, [[maybe_unused]] int rank) {
-    if constexpr (kMostBlocks > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-    return shared;
-  }
-};
-
 // An element of a template's operand. One that is not valid is zero, and its address must not be used.
 template <class T>
 struct Address {

@@ -7,7 +7,7 @@ KILN_INLINE Address<T> only_if(bool wanted, Address<T> address) {
 }
 
 // Starts the copy of a whole tile. `source(row, column)` gives the address of eight neighbouring elements.
-template <int kHeight, int kWidth, int kPitch, int kThreads, class Element, class Source>
+template <int kHeight, int kWidth, int kPitch, int kThreads, bool kCached = false, class Element, class Source>
 KILN_INLINE void copy_tile(Element* tile, Source source) {
   constexpr int kRuns = kWidth / 8;
 #pragma unroll
@@ -18,7 +18,7 @@ KILN_INLINE void copy_tile(Element* tile, Source source) {
     const int column = ((kKeepsColumn ? 0 : first) + threadIdx.x) % kRuns * 8;
     if (first + kThreads > kHeight * kRuns && row >= kHeight) break;
     const auto [pointer, valid] = source(row, column);
-    copy_async(tile + (row * kPitch) + column, pointer, valid);
+    (kCached ? copy_async_cached : copy_async)(tile + (row * kPitch) + column, pointer, valid);
   }
 }
 
