@@ -19,6 +19,7 @@ from benchmarks.workloads import WORKLOADS
 
 # These compile nothing, so they share Kiln's process.
 PLAIN_PEERS = ("eager", "graph")
+EXIT_SECONDS = 10
 
 
 def parse_options() -> argparse.Namespace:
@@ -94,7 +95,10 @@ def run(options: argparse.Namespace) -> Iterator[Finding]:
                 for job in filter(lambda job: job.process.is_alive(), jobs):
                     job.connection.send("your turn")
                     yield from job.findings(time.monotonic() + options.timeout)
-                    job.stop()
+                for job in jobs:
+                    job.connection.close()
+                for job in jobs:
+                    job.process.join(EXIT_SECONDS)
             finally:
                 for job in jobs:
                     job.stop()

@@ -139,3 +139,5 @@ def serve(name: str, contenders: list[str], options: argparse.Namespace, parent:
         parent.recv()
         worker.measure()
         parent.send(None)
+        # Ending now would disturb the next one's timing.
+        parent.poll(None)
