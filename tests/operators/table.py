@@ -139,8 +139,9 @@ activation("_prelu_kernel", lambda f, x, v: f(x, v))
 activation("threshold", lambda f, x: f(x, 0.3, -2))
 activation("glu", lambda f, image: f(image, 1))
 activation("dropout native_dropout", lambda f, x: f(x[None], 0.5, False)[0])
-activation("fake_quantize_per_tensor_affine", lambda f, x, four: f(x, four[0] / 50, four[1].int(), -128, 127))
-activation("fake_quantize_per_channel_affine", lambda f, line, four: f(line, four / 50, (four * 9).int(), 1, 0, 255))
+# PyTorch cannot trace these two with symbolic sizes.
+activation("fake_quantize_per_tensor_affine", lambda f, table: f(table, 0.02, 3, -128, 127))
+activation("fake_quantize_per_channel_affine", lambda f, filters, four: f(filters, four / 50, four.int(), 1, 0, 255))
 
 creation = functools.partial(add, "creation")
 creation("zeros ones", lambda f, x: f.default(x.shape[1:], device=x.device))

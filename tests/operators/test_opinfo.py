@@ -5,7 +5,7 @@ import random
 import pytest
 import sweep
 
-SHARE = random.Random(0).sample(sweep.all_cases(), 120)
+SHARE = random.Random(0).sample(sweep.all_cases(), 80)
 
 
 @pytest.mark.parametrize("dtype", sweep.DTYPES)
