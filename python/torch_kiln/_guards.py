@@ -5,13 +5,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._graphs import value_of
 from torch_kiln._sizes import expression_of
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -59,7 +62,24 @@ def read_guards(program: ExportedProgram, names: list[str], arguments: list[Any]
             guards.append(expression_of(_evaluate(ast.parse(line, mode="eval").body, inputs)))
         except (LookupError, SyntaxError, TypeError) as error:
             raise UnsupportedOperatorError(f"Kiln cannot read the program's guard {line}") from error
-    return guards
+    incidental = set(_attention_backend_guards(program))
+    return [guard for guard in guards if guard not in incidental]
+
+
+def _attention_backend_guards(program: ExportedProgram) -> Iterator[Any]:
+    """On CUDA, causal attention compares its two lengths to choose one of PyTorch's kernels, which all agree.
+
+    Such a guard is told from a branch of the model's own by where it arose.
+    """
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default):
+        query, key = (value_of(tensor) for tensor in node.args[:2])
+        lengths = [expression_of(tensor.shape[-2]) for tensor in (query, key)]
+        for guard in query.fake_mode.shape_env.guards:
+            place = guard.sloc.framework_loc
+            if isinstance(guard.expr, sympy.Ne) and set(guard.expr.args) == set(lengths) and hasattr(place, "lineno"):
+                in_call = f'"{place.filename}", line {place.lineno},' in (node.stack_trace or "")
+                if in_call or Path(place.filename).is_relative_to(Path(torch.__file__).parent):
+                    yield from (sympy.Ne(*lengths), sympy.Ne(*reversed(lengths)))
 
 
 def _paths(names: list[str], arguments: list[Any]) -> Iterator[tuple[str, Any]]:

@@ -103,11 +103,20 @@ Sym Printer::variable(Sym extent, std::string code) {
 
 std::string Printer::declare(const plan::Argument& argument, const std::string& type, std::string_view prefix) {
   // Arguments are told apart by their use too, so that a chance equality changes no code.
-  const int position = position_or_append(uses_, std::pair(argument, type + std::string(prefix)));
+  const bool is_number =
+      std::holds_alternative<Sym>(argument) && std::get<Sym>(argument).constant() && prefix == "size";
+  const int position = position_or_append(
+      uses_, std::pair(argument, text("{}{}{}", type, prefix, is_number && passes_numbers_ ? uses_.size() : 0)));
   if (position == std::ssize(arguments_)) arguments_.push_back(argument);
   const std::string name = text("{}{}", prefix, position);
   declarations_[position] = text("  const auto {} = ({})args[{}];\n", name, type, position);
   return name;
+}
+
+void Printer::with_numbers_as_arguments(const std::function<void()>& body) {
+  passes_numbers_ = true;
+  body();
+  passes_numbers_ = false;
 }
 
 std::string Printer::argument(Sym size) {
@@ -154,6 +163,7 @@ std::string Printer::atom(Sym expression) {
 
 std::string Printer::index(Sym expression) {
   if (const auto number = expression.constant()) {
+    if (passes_numbers_) return argument(expression);
     if (narrow_) assume(std::abs(*number) < kNarrowLimit);
     return *number == INT64_MIN ? literal_text({.integer = *number}, DType::I64) : text("{}", *number);
   }
@@ -276,6 +286,9 @@ std::optional<std::string> Printer::whole_vector(const std::vector<Expr>& lanes)
 }
 
 std::string Printer::value(Expr expression) {
+  if (expression->kind == Kind::Literal && expression->dtype == DType::I64 && passes_numbers_) {
+    return declare(Sym(expression->literal.integer), "i64", "size");
+  }
   if (expression->kind == Kind::Literal) return literal_text(expression->literal, expression->dtype);
   if (const std::string* known = find(&Scope::values, expression)) return *known;
   std::string code;

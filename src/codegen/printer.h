@@ -28,6 +28,9 @@ class Printer {
   // Lets a GPU kernel use cheaper activation functions, if this store rounds their error away.
   void approximate_for(const Store& store);
 
+  // Prints with integers as arguments, for code that tasks of different fixed sizes should share.
+  void with_numbers_as_arguments(const std::function<void()>& body);
+
   // Returns a function whose statements `body` prints. One that evaluates a check must not return early.
   std::string function(std::string_view signature, const std::function<void()>& body);
   template <class... Args>
@@ -91,6 +94,7 @@ class Printer {
   const Task& task_;
   bool narrow_;
   bool approximates_ = false;
+  bool passes_numbers_ = false;
   Sym assumptions_ = 1;
   std::vector<plan::Argument> arguments_;
   std::vector<std::pair<plan::Argument, std::string>> uses_;

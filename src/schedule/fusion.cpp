@@ -244,6 +244,9 @@ class Fuser {
     if (given) return;
     for (size_t i = 0; i < operands_in_memory(node); ++i) must_store_[storage_of(node->operands[i])->id] = true;
 
+    // A sort reads its keys many times over.
+    if (node->is<op::ArgSort>()) must_store_[storage_of(node->operands[0])->id] = true;
+
     if (stored && node->is<op::Concat>()) {
       for (int index = static_cast<int>(node->operands.size()); index-- > 0;) {
         const Value part = node->operands[index];

@@ -156,3 +156,15 @@ def test_a_branch_on_a_size(target):
 def test_a_bad_input_is_refused(keywords):
     with pytest.raises(torch_kiln.InputError, match="Input"):
         Input(**keywords)
+
+
+def test_a_branch_on_attention_lengths_stays_a_guard(target):
+    class Model(torch.nn.Module):
+        def forward(self, q, k):
+            gain = 2 if q.shape[2] != k.shape[2] else 1
+            return torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True) * gain
+
+    q, k = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
+    compiled = target.check(Model(), (q, k), dynamic_shapes=[{2: torch.export.Dim.DYNAMIC}] * 2)
+    with pytest.raises(torch_kiln.InputError, match="guard"):
+        compiled(*target.place((k, k.clone())))

@@ -31,7 +31,7 @@ def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
 
 def test_running_out_of_memory(target):
     def model(x):
-        return torch.outer(x, x).flatten().cumsum(0).amax()
+        return torch.outer(x, x).cumsum(1).amax()
 
     small = torch.arange(5)
     compiled = target.compile(model, [small], dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])

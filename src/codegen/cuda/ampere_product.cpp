@@ -64,7 +64,7 @@ std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& t
   std::string problem = "struct Problem {\n" + product_members(writer, out, task, product);
   problem += text("static constexpr bool kBatched = {}, kBRunsAlongK = {};\n", batch.extent != 1, b_along_k);
   const bool overlapping = node->is<op::Convolution>() && k.extent != node->operands[1]->shape[1];
-  problem += text("static constexpr bool kRereadsA = {}, kBIsSmall = {};\n", overlapping && tune("CA", 1),
+  problem += text("static constexpr bool kRereadsA = {}, kBIsSmall = {};\n", overlapping,
                   batch.extent == 1 && always(n.extent * k.extent <= 16384));
   problem += address_function(out, "a", {{batch, "batch"}, {m, "m"}, {k, "k", 8}}, a);
   problem +=
@@ -75,7 +75,8 @@ std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& t
   for (const Tiling& tiling : tilings(product, writer.target(), b_along_k)) {
     const bool smallest = tiling.rows == 16;
     const Sym uses_rows = m.extent * 2 > tiling.rows;
-    const Sym fills = smallest ? 1 : tiling.blocks(product) * 3 >= writer.target().processors * 2 & uses_rows;
+    Sym fills = smallest ? 1 : tiling.blocks(product) * 3 >= writer.target().processors * 2 & uses_rows;
+    fills = fills | at_least_sizes(fills);
     if (never(fills) || (!smallest && implies(when, m.extent <= 32) && tiling.rows > 32)) continue;
     const int shared = tiling.shared_bytes(b_along_k);
     const int threads = 32 * tiling.row_warps * tiling.column_warps * tiling.depth_warps;

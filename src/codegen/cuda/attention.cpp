@@ -84,8 +84,7 @@ class AttentionWriter {
     };
     const Sym very_few = Sym(has_hopper) & blocks(by_blocks) <= 2 * processors & attention_.key.extent > 384;
     if (add(very_few, [&] { return ampere(by_blocks); })) return variants;
-    if (add(rows_ <= 32 | blocks(by_keys) <= tune("AFEW", 3) * processors, [&] { return ampere(by_keys); }))
-      return variants;
+    if (add(rows_ <= 32 | blocks(by_keys) <= 3 * processors, [&] { return ampere(by_keys); })) return variants;
     const auto maps = has_hopper && widest_ <= 128 ? tensor_maps() : std::nullopt;
     if (maps && add(attention_.query.extent > 64 & attention_.key.extent > 0, [&] { return hopper(*maps); }))
       return variants;

@@ -15,11 +15,53 @@ constexpr std::string_view kLibrary =
     ;
 
 constexpr int kDepth = 64;
+constexpr int kBarrierBytes = 18 * 8;
+
+struct Tiling {
+  int rows;  // 64 splits the depth over `team` blocks, and 128 works through many tiles.
+  int columns;
+  int team = 1;
+
+  bool splits() const { return rows == 64; }
+  bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
+};
+
+// Splits off what is added to the product before anything else happens to it: the bias and a residual.
+std::optional<std::pair<Product, std::vector<Expr>>> with_seeds(const Product& product, ExprPool& pool) {
+  using Kind = ExprNode::Kind;
+  const auto uncast = [](Expr value) {
+    return value->op == ScalarOp::Cast && is_float(value->operands[0]->dtype) ? value->operands[0] : value;
+  };
+  Expr sum = product.accumulator;
+  std::vector<Expr> seeds;
+  walk({product.store.value}, [&](Expr next) {
+    if (next->kind != Kind::Apply || next->op != ScalarOp::Add || compute_type(next->dtype) != DType::F32) return;
+    for (int side = 0; side < 2; ++side) {
+      const Expr other = uncast(next->operands[1 - side]);
+      if (uncast(next->operands[side]) != sum || other->kind != Kind::Load || !is_half(other->dtype) ||
+          seeds.size() == 2)
+        continue;
+      seeds.push_back(other);
+      sum = next;
+      return;
+    }
+  });
+  Product seeded = product;
+  seeded.accumulator = pool.add({.kind = Kind::Product, .dtype = DType::F32, .slot = -1});
+  Substitution rest(pool, {}, {});
+  seeded.store = substituted(product.store, rest.replace(sum, pool.cast(seeded.accumulator, sum->dtype)));
+  const bool needs_bare_product = contains(collect({seeded.store.value}, Kind::Product), product.accumulator);
+  return seeds.empty() || needs_bare_product ? std::nullopt : std::optional(std::pair(seeded, seeds));
+}
 
 class HopperWriter {
  public:
   HopperWriter(PlanWriter& writer, const Task& task, const Product& product)
-      : writer_(writer), task_(task), product_(product), out_(writer, task, is_always_narrow(task)) {}
+      : writer_(writer),
+        task_(task),
+        product_(product),
+        out_(writer, task, is_always_narrow(task)),
+        steps_(ceil_div(product.k.extent, kDepth)) {}
 
   // Describes both operands, if TMA can load them.
   bool describe() {
@@ -31,59 +73,101 @@ class HopperWriter {
           b->dtype,
           {k.extent, 2, 4, 4, n.extent / 32},
           {*b_pitch, 8 * *b_pitch, 2 * *b_pitch, 32 * *b_pitch}};
-    if (const auto a_pitch = pitch_of(a, m)) {
-      a_ = {first_element(writer_, task_, a), a->dtype, {k.extent, m.extent}, {*a_pitch}};
-    } else if (!describe_window()) {
-      return false;
-    }
-    problem_ = "struct Problem {\n" + product_members(writer_, out_, task_, product_);
-    problem_ += problem_function(
-        out_, "void load_a", {{m, "m"}, {k, "k", kDepth}}, [&](const Coordinates& at) { print_load(at[0], at[1]); },
-        ", void* shared, Barrier* done, const TensorMap* map");
-    problem_ += "};\n";
+    const auto a_pitch = pitch_of(a, m);
+    if (!a_pitch) return describe_window();
+    a_ = {first_element(writer_, task_, a), a->dtype, {k.extent, m.extent}, {*a_pitch}};
     return true;
   }
 
+  // Each call runs the tiling that is estimated to be quickest at its size.
   std::vector<plan::Variant> emit(Sym when) {
-    const int processors = writer_.target().processors;
-    const int64_t columns = product_.n.extent.hint();
-    const Sym steps = ceil_div(product_.k.extent, kDepth);
+    const std::vector<Tiling> tilings = useful_tilings();
     std::vector<plan::Variant> variants;
-    const auto add = [&](Sym condition, const std::function<plan::KernelLaunch()>& make) {
-      if (!never(condition)) variants.push_back({when & condition, {make()}});
-      return always(condition);
-    };
-
-    // Wider tiles move fewer bytes through shared memory, which bounds the rate, but they come in fewer waves.
-    std::vector<int> widths{columns <= 32 ? 32 : 64};
-    if (columns > 64) widths.push_back(128);
-    if (columns >= 192 && always(steps >= 4) && tune("W192", 1)) widths.push_back(192);
-    const auto cost = [&](int width) {
-      const int step_cycles = width <= 64 ? 520 : (width == 128 ? 680 : 850);
-      return ceil_div(tiles(128, width), processors) * max(steps * step_cycles, width * 24) + width * 16;
-    };
-    const Sym many = tiles(64, 64) > tune("SMALL", 2 * processors);
-    for (bool decided = false; !widths.empty() && !decided; widths.pop_back()) {
-      const int width = widths.back();
-      Sym best = 1;
-      for (const int other : widths) best = best & cost(width) <= cost(other);
-      if (tune("FORCE", 0)) best = width <= tune("FORCE", 0) || widths.size() == 1;
-      const Sym shares = Sym(width >= 128) & tiles(128, width) >= processors & steps >= tune("PAIR", 1000);
-      add(many & best & shares, [&] { return persistent(128, width, true); });
-      if (add(many & best, [&] { return persistent(128, width, false); })) return variants;
-      decided = always(best);
-    }
-
-    // Each doubling of the cluster must leave every block some depth, and room on the GPU.
-    const Sym blocks = tiles(64, 64);
-    for (int team = tune("TEAM", 8); team >= 1; team /= 2) {
-      const Sym worth = team == 1 ? 1 : blocks * team <= tune("ROOM", processors) & steps >= team * tune("STEPS", 3);
-      if (add(worth, [&] { return split(team); })) break;
+    for (size_t i = 0; i < tilings.size(); ++i) {
+      Sym best = when;
+      for (size_t other = i + 1; other < tilings.size(); ++other) {
+        best = best & nanoseconds(tilings[i], product_.m.extent) <= nanoseconds(tilings[other], product_.m.extent);
+      }
+      variants.push_back({best, {launch(tilings[i])}});
     }
     return variants;
   }
 
  private:
+  Sym tiles(const Tiling& tiling, Sym rows) const {
+    return ceil_div(rows, tiling.rows) * ceil_div(product_.n.extent, tiling.columns);
+  }
+
+  // Fitted on an H100. A step's time follows the bytes that it loads, and a large tile's epilogue takes time too.
+  Sym nanoseconds(const Tiling& tiling, Sym rows) const {
+    const Sym waves = ceil_div(tiles(tiling, rows) * tiling.team, writer_.target().processors);
+    const Sym products = ceil_div(steps_, tiling.team) * ((tiling.rows + tiling.columns) * 8 / 5);
+    // A second small block on a multiprocessor partly hides the waits of the first.
+    const Sym fifths = select(equal(waves, 2), 8, 5 * waves);
+    if (tiling.splits())
+      return fifths * products / 5 + waves * 6 * tiling.columns + (tiling.team > 1 ? 1400 + (150 * tiling.team) : 0);
+    return waves * max(products, 14 * tiling.columns) + 14 * tiling.columns + 1000;
+  }
+
+  // Each kernel costs compile time, so one is left out where the others come close at all sizes.
+  std::vector<Tiling> useful_tilings() const {
+    const int64_t columns = product_.n.extent.hint();
+    std::vector<Tiling> tilings;
+    for (const int width : {32, 64, 96, 128, 192}) {
+      if (width - 32 >= columns || (width == 32 && columns > 32)) continue;
+      if (width != 96) tilings.push_back({128, width});
+      if (width <= 128) tilings.push_back({64, width});
+      for (int team = 2; team <= 8 && width <= 64 && always(steps_ >= 2 * team); team *= 2)
+        tilings.push_back({64, width, team});
+    }
+    const Sym unit = max(at_least_sizes(product_.m.extent), 1);
+    const int64_t most = std::min<int64_t>(product_.m.extent.range().hi, 1 << 20);
+    std::vector<int64_t> sizes{std::min(unit.hint(), most)};
+    while (sizes.back() < most) sizes.push_back(std::min(round_up(sizes.back() * 5 / 4 + 1, unit).hint(), most));
+
+    const auto times = [&](const std::vector<Tiling>& among) {
+      return mapped(sizes, [&](int64_t rows) {
+        return std::ranges::min(mapped(among, [&](const Tiling& tiling) { return nanoseconds(tiling, rows).hint(); }));
+      });
+    };
+    const std::vector<int64_t> best = times(tilings);
+    const auto drop_where = [&](const std::function<bool(const Tiling&)>& dropped, int percent) {
+      std::vector<Tiling> rest = tilings;
+      std::erase_if(rest, dropped);
+      const auto close = [&](int64_t time, int64_t least) { return time * 100 <= least * percent; };
+      if (!rest.empty() && std::ranges::equal(times(rest), best, close)) tilings = rest;
+    };
+    for (const Tiling& candidate : std::vector(tilings.rbegin(), tilings.rend())) {
+      drop_where([&](const Tiling& tiling) { return tiling.shares_kernel_with(candidate); },
+                 candidate.splits() ? 112 : 105);
+    }
+    return tilings;
+  }
+
+  std::string problem_text(bool splits) {
+    const auto seeded = splits ? std::nullopt : with_seeds(product_, out_.pool());
+    std::string code = text("struct Problem {{\nstatic constexpr bool kSeeded = {};\n{}", seeded.has_value(),
+                            product_members(writer_, out_, task_, seeded ? seeded->first : product_));
+    code += problem_function(
+        out_, "void load_a", {{product_.m, "m"}, {product_.k, "k", kDepth}},
+        [&](const Coordinates& at) { print_load(at[0], at[1]); },
+        ", void* shared, Barrier* done, const TensorMap* map");
+    if (!seeded) return code + "};\n";
+    std::vector<std::vector<Expr>> lanes;
+    const auto seeds_of = [&](Substitution& here, int) {
+      return lanes.emplace_back(mapped(seeded->second, std::ref(here)));
+    };
+    return code +
+           run_function(out_, "seed", product_, 8, "float (&sums)[8]", seeds_of,
+                        [&] {
+                          for (size_t lane = 0; lane < lanes.size(); ++lane) {
+                            out_.line("sums[{}] = {};", lane,
+                                      join(mapped(lanes[lane], [&](Expr seed) { return out_.value(seed); }), " + "));
+                          }
+                        }) +
+           "};\n";
+  }
+
   // The bytes from one row to the next, for an operand that runs along k.
   std::optional<Sym> pitch_of(Expr load, const Axis& rows) const {
     const auto pitch = stride_of(load->index, rows.variable);
@@ -133,57 +217,50 @@ class HopperWriter {
               join(mapped(at, [&](Sym coordinate) { return out_.index(coordinate); })));
   }
 
-  Sym tiles(int rows, int columns) const {
-    return ceil_div(product_.m.extent, rows) * ceil_div(product_.n.extent, columns);
-  }
-
-  plan::KernelLaunch launch(int rows, int columns, int stages, std::string_view teamwork, int cluster, Sym blocks) {
-    const bool splits = teamwork == "SplitDepth";
-    const int shared = (stages * (((rows + columns) * kDepth * 2) + 16)) + (splits ? rows * columns * 4 : 0) + 8;
-    const KernelText kernel{.kind = text("wgmma_{}x{}", rows, columns),
-                            .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
-                            .definitions = problem_,
-                            .body = text("  HopperMatmul<Problem, {}, {}, {}, Teamwork::{}, {}>{{args, maps}}.run();\n",
-                                         rows, columns, stages, teamwork, shared),
-                            .threads = splits ? 160 : 384,
-                            .resident_blocks = splits ? 2 : 1,
-                            .tensor_maps = 2};
-    plan::KernelLaunch result = make_launch(writer_, kernel, blocks * cluster, out_.arguments());
-    result.cluster = cluster;
-    result.shared_bytes = shared;
+  plan::KernelLaunch launch(const Tiling& tiling) {
+    const auto [rows, columns, team] = tiling;
+    const bool splits = tiling.splits();
+    const int stage_bytes = (rows + columns) * kDepth * 2;
+    // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
+    const int exchange_bytes = team > 1 ? rows * columns * 4 : 0;
+    const int room =
+        splits ? (112 << 10) - (columns <= 64 ? rows * columns * 4 : 0) : writer_.target().shared_bytes - kBarrierBytes;
+    const int stages = static_cast<int>(std::min<int64_t>({room / stage_bytes, 8, splits ? steps_.range().hi : 8}));
+    std::string& problem = problems_[static_cast<int>(splits)];
+    if (problem.empty()) problem = problem_text(splits);
+    const KernelText kernel{
+        .kind = text("wgmma_{}x{}", rows, columns),
+        .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
+        .definitions = problem,
+        .body = text("  HopperMatmul<Problem, {}, {}, {}>{{args, maps}}.run();\n", columns, stages, splits),
+        .threads = splits ? 160 : 384,
+        .resident_blocks = splits ? 2 : 1,
+        .tensor_maps = 2};
+    const Sym all = tiles(tiling, product_.m.extent);
+    plan::KernelLaunch result =
+        make_launch(writer_, kernel, splits ? all * team : min(all, writer_.target().processors), out_.arguments());
+    result.cluster = team;
+    result.shared_bytes = (stages * stage_bytes) + kBarrierBytes + exchange_bytes;
     result.tensor_maps = {a_, b_};
     result.tensor_maps[0].box = {kDepth, rows};
-    result.tensor_maps[1].box = {kDepth, 2, 4, 4, columns / (teamwork == "Paired" ? 64 : 32)};
+    result.tensor_maps[1].box = {kDepth, 2, 4, 4, columns / 32};
     return result;
-  }
-
-  plan::KernelLaunch persistent(int rows, int columns, bool paired) {
-    const int stages =
-        std::min(writer_.target().shared_bytes / (((rows + columns) * kDepth * 2) + 16), tune("STAGES", 8));
-    const int team = paired ? 2 : 1;
-    return launch(rows, columns, stages, paired ? "Paired" : "Alternating", team,
-                  min(tiles(rows * team, columns), writer_.target().processors / team));
-  }
-
-  plan::KernelLaunch split(int team) {
-    // Two blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
-    const int stages = static_cast<int>(std::min<int64_t>(ceil_div(product_.k.extent, kDepth).range().hi, 6));
-    return launch(64, 64, stages, "SplitDepth", team, tiles(64, 64));
   }
 
   PlanWriter& writer_;
   const Task& task_;
   const Product& product_;
   Printer out_;
+  Sym steps_;
   plan::TensorMap a_{};
   plan::TensorMap b_{};
-  std::string problem_;
+  std::array<std::string, 2> problems_;
 };
 
 }  // namespace
 
 std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when) {
-  if (!writer.target().has_hopper() || never(when) || tune("HOPPER", 1) == 0) return {};
+  if (!writer.target().has_hopper() || never(when)) return {};
   HopperWriter hopper(writer, task, product);
   return hopper.describe() ? hopper.emit(when) : std::vector<plan::Variant>();
 }

@@ -7,12 +7,6 @@ namespace kiln::cuda {
 
 inline constexpr int kBlockThreads = 256;
 
-// TUNING ONLY
-inline int tune(const char* name, int usual) {
-  const char* v = std::getenv((std::string("KT_") + name).c_str());
-  return v ? std::atoi(v) : usual;
-}
-
 struct KernelText {
   std::string kind;
   std::string library;  // Beside the common one.

@@ -40,7 +40,7 @@ class BodyWriter {
     if (strip_ > 1) extents_[extents_.size() - 2] = extents_[extents_.size() - 2] / strip_;
     extents_.back() = extents_.back() / row_width();
     items_ = element_count(extents_);
-    if (strip_ > 1) out_.assume(items_ >= writer.target().processors * tune("STRIP", 384));
+    if (strip_ > 1) out_.assume(items_ >= writer.target().processors * 384);
     if (!reductions_.empty()) choose_members();
     // One narrow load for each thread would leave the memory idle.
     const bool light = reductions_.empty() && width_ == 1 && collect(roots_of(loops.store), Kind::Load).size() <= 8;

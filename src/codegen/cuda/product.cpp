@@ -2,7 +2,6 @@
 #include "codegen/cuda/product.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "support/containers.h"
 
@@ -17,50 +16,47 @@ Sym loads_vectors(const Task& task, Expr load, const Axis& axis) {
   return equal(axis.extent % 8, 0) & always_divisible(low->index, 8);
 }
 
-std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product) {
-  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
-  out.approximate_for(store);
-  int lanes = 8;
-  while (!always(equal(n.extent % lanes, 0))) lanes /= 2;
-  // What the epilogue loads that differs from row to row, such as a residual.
-  std::vector<Expr> by_row = collect({store.value}, ExprNode::Kind::Load);
-  std::erase_if(by_row, [&](Expr load) { return !contains(load->free_axes, product.m.variable); });
-  int bytes_by_row = 0;
-  for (const Expr load : by_row) bytes_by_row += byte_size(load->dtype);
-  std::string code = text(
-      "using Element = {};\nstatic constexpr int kLanes = {}, kBytesByRow = {};\nstatic constexpr bool kBIsWeight = "
-      "{};\n",
-      storage_name(a->dtype), lanes, bytes_by_row,
-      writer.buffer(task.slots[b->slot]).storage.kind == plan::Storage::Kind::Weight);
-  code += size_function(out, "m", m.extent);
-  code += size_function(out, "n", n.extent);
-  code += size_function(out, "k", k.extent);
-  code += problem_function(out, "void prefetch_at", {{batch, "batch"}, {m, "m"}, {n, "n"}}, [&](const Coordinates& at) {
-    Substitution here(out.pool(), {product.batch.variable, product.m.variable, product.n.variable}, at);
-    for (const Expr load : mapped(by_row, std::ref(here))) {
-      if (load->kind != ExprNode::Kind::Load || load->guard != 1 || !load->inputs.empty()) continue;
-      const std::string base = out.pointer(load->slot);
-      out.line("prefetch({} + {});", base, out.index(load->index));
+std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
+                         const std::string& parameter,
+                         const std::function<std::vector<Expr>(Substitution& at, int lane)>& lane,
+                         const std::function<void()>& body) {
+  const std::vector<Parameter> place{{product.batch, "batch"}, {product.m, "m"}, {product.n, "n", lanes}};
+  return problem_function(out, text("auto {}", name), place, [&](const Coordinates& at) {
+    std::vector<Expr> roots;
+    for (int i = 0; i < lanes; ++i) {
+      Substitution here(out.pool(), {product.batch.variable, product.m.variable, product.n.variable},
+                        {at[0], at[1], at[2] + i});
+      roots = concatenated(std::move(roots), lane(here, i));
     }
+    out.vectorize_loads(roots, lanes, false);
+    for (const Expr load : collect(roots, ExprNode::Kind::Load)) out.start_load(load);
+    out.block(text("return [=]({})", parameter), body, ";");
   });
-  // Loads what the epilogue needs for a run of results, and returns the function that finishes that run.
-  return code +
-         problem_function(
-             out, "auto prepare", {{batch, "batch"}, {m, "m"}, {n, "n", lanes}}, [&](const Coordinates& at) {
-               std::vector<Expr> roots;
-               const auto stores = mapped(row_major(lanes), [&](int lane) {
-                 const Expr sum = out.pool().add({.kind = ExprNode::Kind::Product, .dtype = DType::F32, .slot = lane});
-                 out.define(sum, text("sums[{}]", lane));
-                 Substitution here(out.pool(), {product.batch.variable, product.m.variable, product.n.variable},
-                                   {at[0], at[1], at[2] + lane});
-                 const Store result = substituted(product.store, here.replace(product.accumulator, sum));
-                 roots = concatenated(roots, roots_of(result));
-                 return result;
-               });
-               out.vectorize_loads(roots, lanes, false);
-               for (const Expr load : collect(roots, ExprNode::Kind::Load)) out.start_load(load);
-               out.block("return [=](const float (&sums)[kLanes])", [&] { print_stores(out, stores, "", false); }, ";");
-             });
+}
+
+std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product) {
+  out.approximate_for(product.store);
+  int lanes = 8;
+  while (!always(equal(product.n.extent % lanes, 0))) lanes /= 2;
+  std::string code =
+      text("using Element = {};\nstatic constexpr int kLanes = {};\nstatic constexpr bool kBIsWeight = {};\n",
+           storage_name(product.a->dtype), lanes,
+           writer.buffer(task.slots[product.b->slot]).storage.kind == plan::Storage::Kind::Weight);
+  code += size_function(out, "m", product.m.extent);
+  code += size_function(out, "n", product.n.extent);
+  code += size_function(out, "k", product.k.extent);
+  std::vector<Store> stores;
+  const auto store_of = [&](Substitution& here, int lane) {
+    const Expr sum = out.pool().add({.kind = ExprNode::Kind::Product, .dtype = DType::F32, .slot = lane});
+    out.define(sum, text("sums[{}]", lane));
+    return roots_of(stores.emplace_back(substituted(product.store, here.replace(product.accumulator, sum))));
+  };
+  return code + run_function(out, "prepare", product, lanes, "const float (&sums)[kLanes]", store_of,
+                             [&] { print_stores(out, stores, "", false); });
+}
+
+Sym at_least_sizes(Sym expression) {
+  return substitute(expression, [](Sym size) { return std::max<int64_t>(size.range().lo, 1); });
 }
 
 plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product) {
@@ -79,7 +75,7 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
   const Sym usable =
       loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & m.extent < (1 << 30);
   // With fewer rows, most of wgmma's smallest tile would be wasted.
-  const Sym tall = m.extent > tune("TALL", 32);
+  const Sym tall = at_least_sizes(m.extent > 32) | m.extent > 32;
   std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall);
   const Sym left = variants.empty() ? 1 : !tall;
   // Where arithmetic outweighs memory traffic and launches, the libraries beat mma.sync.

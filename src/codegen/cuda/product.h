@@ -9,6 +9,13 @@ namespace kiln::cuda {
 Sym loads_vectors(const Task& task, Expr load, const Axis& axis);
 // The members that every Problem has: its element type, its sizes and its epilogue.
 std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product);
+// A function of a run's place, which loads what `lane` needs for each result, and returns one that runs `body`.
+std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
+                         const std::string& parameter,
+                         const std::function<std::vector<Expr>(Substitution& at, int lane)>& lane,
+                         const std::function<void()>& body);
+// What the expression gives at the least sizes that are not empty.
+Sym at_least_sizes(Sym expression);
 // The address of the first element of a convolution's input.
 plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product);
 

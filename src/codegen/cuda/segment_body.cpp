@@ -39,12 +39,14 @@ class SegmentWriter {
 
   std::pair<LoopBody, LoopBody> write(const Binding& chunk_totals) {
     const int slots = kBlockThreads / spacing_;
-    // A block's segments hold about as many rows as it loads at once.
-    const Sym members = power_of_two_below(2 * rows_ / (segment_.extent * loads_), slots);
+    // A block's segments hold about as many rows as it loads at once. With few rows in all, they should hardly ever
+    // hold more, since the slowest block sets the time.
+    const Sym crowding = select(rows_ <= 2048, 6, 2);
+    const Sym members = power_of_two_below(crowding * rows_ / (segment_.extent * loads_), slots);
     const Sym column_blocks = ceil_div(vectors_, spacing_);
     LoopBody main = body(chunk_totals, ceil_div(segment_.extent * members, slots) * column_blocks, [&](Printer& out) {
       print_finish(out);
-      out.line("segments.reduce({}, bounds, element, finish);", out.index(members));
+      out.line("segments.reduce({}, bounds, element, finish);", out.argument(members));
     });
     main.shared_bytes = kBlockThreads * loads_ * width_ * byte_size(element_->dtype);
     const Sym chunks = (segment_.extent > 0) * chunk_count(reduction_) * column_blocks;
@@ -65,7 +67,8 @@ class SegmentWriter {
     std::string code = out.function("(const i64* args, int block)", [&] {
       const std::string count = out.argument(segment_.extent);
       const std::string vectors = out.index(vectors_);
-      const std::string chunks = out.condition(rows_ >= kRowsForChunks);
+      std::string chunks;
+      out.with_numbers_as_arguments([&] { chunks = out.condition(rows_ >= kRowsForChunks); });
       out.line("Segments<By_{}, {}, {}, {}, {}, {}, {}> segments{{block, {}, int({}), {}, {} ? {} : nullptr}};",
                reduction_->op, storage_name(element_->dtype), width_, spacing_, loads_, kChunk, index, count, vectors,
                literal_text(identity_of(reduction_->op, reduction_->dtype), reduction_->dtype), chunks,
@@ -74,8 +77,10 @@ class SegmentWriter {
           text("const auto bounds = [&]({0} segment, {0}& begin, {0}& end)", index),
           [&] {
             Substitution here(out.pool(), {segment_.variable}, {out.variable(segment_.extent, "segment")});
-            out.line("begin = {};", out.index(here(reduction_->begin)));
-            out.line("end = {};", out.index(here(reduction_->end)));
+            out.with_numbers_as_arguments([&] {
+              out.line("begin = {};", out.index(here(reduction_->begin)));
+              out.line("end = {};", out.index(here(reduction_->end)));
+            });
           },
           ";");
       out.block(text("const auto element = [&]({} row, int column)", index), [&] { print_element(out); }, ";");

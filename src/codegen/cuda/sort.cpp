@@ -18,7 +18,6 @@ constexpr int kRankedByBlock = 16;
 constexpr int kNetworkTile = 2048;
 constexpr int kRadixTile = 4096;
 constexpr int kLargestCluster = 8;
-constexpr int kMostParts = 1024;
 
 // A null pointer where there is none.
 struct Items {
@@ -62,13 +61,14 @@ class SortWriter {
   }
 
   std::vector<plan::Variant> emit() {
-    const Sym partial = count_ == length_ ? 0 : 3 * count_ <= length_ & !is_little(length_);
-    const Sym takes = partial & count_ <= 32 & length_ <= kRadixTile & (rows_ >= 4 * processors_ | count_ <= 2) &
-                      12 * count_ <= length_;
-    const Sym selects = partial & !takes & length_ > 512;
+    const Sym partial = count_ == length_ ? 0 : 3 * count_ <= length_;
+    const Sym many_short = rows_ >= 4 * processors_ & count_ <= 32 & 12 * count_ <= length_ & length_ <= kRadixTile;
+    const Sym takes = partial & (many_short | count_ == 1 & length_ <= 512);
+    const Sym selects = partial & !takes & length_ > 512 & !is_little(length_);
     const Sym sorted = select(selects, count_, length_);
     const Sym is_long = sorted > longest_in_cluster();
-    counts_ = temporary(DType::I32, (selects | is_long) * rows_ * max(parts_of(length_), parts_of(sorted)) * 257);
+    counts_ = temporary(
+        DType::I32, (selects | is_long) * rows_ * max(parts_of(length_), ceil_div(sorted, tile_length(sorted))) * 257);
     totals_ = temporary(DType::I32, (selects | is_long) * rows_ * passes_ * 256);
     first_ = items(is_long * rows_ * sorted);
     second_ = items(is_long * rows_ * sorted);
@@ -94,16 +94,17 @@ class SortWriter {
   // Whether comparing all pairs ends sooner than the many steps of a better method.
   Sym is_little(Sym length) const {
     const Sym rounds = ceil_div(min(length, 1 << 16), 4 * kBlockThreads) + 1;
-    return rows_ * ceil_div(min(length, 1 << 16), kRankedByBlock) * rounds <=
-           processors_ * 16 * std::min(passes_ + 1, 5);
+    return rows_ * ceil_div(min(length, 1 << 16), kRankedByBlock) * rounds <= processors_ * std::min(4 * passes_, 16);
   }
 
-  // Enough blocks to fill the GPU, and few enough that their counts stay small.
+  int resident_blocks() const { return key_type_ == DType::I64 ? 2 : 3; }
+
+  // As many blocks as the GPU holds at once.
   Sym part_length(Sym length) const {
-    const Sym wanted = max(std::min(processors_ * 6, kMostParts) / max(rows_, 1), 1);
-    const Sym share = ceil_div(max(length, 1), wanted);
-    return select(share <= kRadixTile, round_up(share, 1024), round_up(share, kRadixTile));
+    const Sym wanted = max(processors_ * resident_blocks() / max(rows_, 1), 1);
+    return max(round_up(ceil_div(length, wanted), 2 * kBlockThreads), 1024);
   }
+  Sym tile_length(Sym length) const { return min(part_length(length), kRadixTile); }
   Sym parts_of(Sym length) const { return ceil_div(length, part_length(length)); }
 
   plan::KernelLaunch launch(std::string kind, std::string_view kernel, Sym blocks, const Step& step,
@@ -112,7 +113,7 @@ class SortWriter {
                             .library = std::string(kLibrary),
                             .definitions = problem_,
                             .body = text("  {}<Problem>{{args}}.run();\n", kernel),
-                            .resident_blocks = key_type_ == DType::I64 ? 2 : 3};
+                            .resident_blocks = resident_blocks()};
     plan::KernelLaunch result =
         make_launch(writer_, source, blocks,
                     concatenated(arguments_, {rows_, step.length, step.count, step.from.keys, step.from.positions,
@@ -157,12 +158,12 @@ class SortWriter {
 
   Launches device_sort(Sym length, const Items& source) {
     Launches launches;
-    Step step{length, length, source, first_, part_length(length), parts_of(length)};
+    Step step{length, length, source, first_, tile_length(length), ceil_div(length, tile_length(length))};
     for (int pass = 0; pass < passes_; ++pass) {
       step.pass = pass;
       if (pass + 1 == passes_) std::tie(step.count, step.to) = std::pair(count_, Items{});
       launches.emplace_back(launch("count_digits", "CountDigits", rows_ * step.parts, step));
-      launches.emplace_back(launch("sum_counts", "SumCounts", rows_ * 32, step));
+      launches.emplace_back(launch("sum_counts", "SumCounts", rows_ * 64, step));
       launches.emplace_back(launch("move_by_digit", "MoveByDigit", rows_ * step.parts, step, item_bytes(kRadixTile)));
       step.from = std::exchange(step.to, pass % 2 == 0 ? second_ : first_);
     }
@@ -176,7 +177,7 @@ class SortWriter {
     };
     if (add(is_little(length), [&] { return rank_sort(length, source); })) return;
     // A network's work grows faster than the row, and a radix sort's with the width of the key.
-    if (add(length <= std::max(256 * passes_, 512), [&] { return bitonic_sort(length, source); })) return;
+    if (add(length <= std::clamp(256 * passes_, 512, 1024), [&] { return bitonic_sort(length, source); })) return;
     for (int blocks = 1; blocks * kRadixTile <= longest_in_cluster(); blocks *= 2) {
       // Few rows are worth more blocks than they need.
       const bool last = blocks * kRadixTile == longest_in_cluster();

@@ -89,6 +89,22 @@ __device__ inline float fast_reciprocal(float x) {
   return x;
 }
 
+// The lanes of the warp whose value has the same low byte. Eight votes are quicker than match.any.
+__device__ inline unsigned lanes_with_same_byte(unsigned value) {
+  unsigned lanes = 0xffffffff;
+#pragma unroll
+  for (int bit = 0; bit < 8; ++bit) {
+    unsigned same = 0;
+    asm volatile(
+        "{ .reg .pred set; and.b32 %0, %1, %2; setp.ne.u32 set, %0, 0; vote.sync.ballot.b32 %0, set, 0xffffffff; @!set "
+        "not.b32 %0, %0; }"
+        : "=r"(same)
+        : "r"(value), "r"(1U << bit));
+    lanes &= same;
+  }
+  return lanes;
+}
+
 // Asks for the line at this address to be brought into the L2 cache.
 __device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -47,7 +47,14 @@ struct RadixKernel : SortKernel<Problem> {
 
   template <int kCount>
   KILN_INLINE void load_tile(int start, Item (&items)[kCount], int held = kCount) const {
-    this->load(row, end, items, [&](int i) { return start + place_in_tile(i, held); });
+    const auto& [keys, positions] = this->step.from;
+    if (keys == nullptr || held < kCount || start + (256 * kCount) > end) {
+      return this->load(row, end, items, [&](int i) { return start + place_in_tile(i, held); });
+    }
+    // The common case needs no arithmetic for each item.
+    const i64 first = (row * this->step.length) + start + place_in_tile(0, kCount);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) items[i] = {keys[first + (32 * i)], positions[first + (32 * i)]};
   }
 
   // How many of this part's keys `digit_of` gives this thread's digit. It may give 256 and more for none.
@@ -56,29 +63,18 @@ struct RadixKernel : SortKernel<Problem> {
     __shared__ u32 histogram[256];
     histogram[threadIdx.x] = 0;
     __syncthreads();
-    for (int start = begin; start < end; start += 256 * 8) {
-      Item items[8];
+    for (int start = begin; start < end; start += kTile) {
+      Item items[kOwn];
       load_tile(start, items);
+      const int left = end - start - place_in_tile(0, kOwn);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const bool inside = start + place_in_tile(i, 8) < end;
-        const Key digit = digit_of(items[i].key, inside);
-        if (inside && digit < 256) atomicAdd(&histogram[digit], 1U);
+      for (int i = 0; i < kOwn; ++i) {
+        const Key digit = digit_of(items[i].key, 32 * i < left);
+        if (32 * i < left && digit < 256) atomicAdd(&histogram[digit], 1U);
       }
     }
     __syncthreads();
     return histogram[threadIdx.x];
-  }
-
-  // The lanes that hold this digit too.
-  static KILN_INLINE u32 peers_of(u32 digit) {
-    u32 others = 0;
-#pragma unroll
-    for (int bit = 0; bit < 8; ++bit) {
-      const int all_ones_if_set = static_cast<int>(digit << (31 - bit)) >> 31;
-      others |= __ballot_sync(kWholeWarp, all_ones_if_set) ^ all_ones_if_set;
-    }
-    return ~others;
   }
 
   struct DigitRun {
@@ -100,7 +96,7 @@ struct RadixKernel : SortKernel<Problem> {
     for (int i = 0; i < kOwn; ++i) {
       if (i % 2 == 0 && i >= held) break;
       const u32 digit = items[i].key >> shift & 255;
-      const u32 peers = peers_of(digit);
+      const u32 peers = lanes_with_same_byte(digit);
       places[i] = own_counts[digit] + __popc(peers & ((1U << threadIdx.x % 32) - 1));
       __syncwarp();
       if (peers >> threadIdx.x % 32 == 1) own_counts[digit] = places[i] + 1;
@@ -135,40 +131,49 @@ struct CountDigits : RadixKernel<Problem> {
   }
 };
 
-// Turns each digit's counts into sums over the parts before, and its total. A block takes eight digits of a row.
+// Turns each digit's counts into sums over the parts before, and its total. A block takes four digits of a row.
 template <class Problem>
 struct SumCounts : SortKernel<Problem> {
+  static constexpr int kDigits = 4;
+  static constexpr int kStretches = 256 / kDigits;
+  static constexpr int kMostEach = 48;
+
   KILN_INLINE void run() {
-    __shared__ u32 stretch_totals[32][8];
-    constexpr int kMostEach = 32;
+    __shared__ u32 stretch_totals[kStretches][kDigits];
     const auto& step = this->step;
     const int parts = static_cast<int>(step.parts);
-    const i64 row = blockIdx.x / 32;
-    const int digit = (blockIdx.x % 32 * 8) + (threadIdx.x % 8);
-    const int stretch = threadIdx.x / 8;
-    const int each = (parts + 31) / 32;
-    const int held = op::min(each, parts - (stretch * each));
-    u32* counts = step.counts + (((row * parts) + (stretch * each)) * 256) + digit;
+    const i64 row = blockIdx.x / (256 / kDigits);
+    const int digit = (blockIdx.x % (256 / kDigits) * kDigits) + (threadIdx.x % kDigits);
+    const int stretch = threadIdx.x / kDigits;
+    u32 total = 0;
     wait_for_previous_kernel();
-    u32 own[kMostEach];
-    u32 sum = 0;
+    for (int first = 0; first < parts; first += kStretches * kMostEach) {
+      const int each = op::min((parts - first + kStretches - 1) / kStretches, kMostEach);
+      const int held = op::min(each, parts - first - (stretch * each));
+      u32* counts = step.counts + (((row * parts) + first + (stretch * each)) * 256) + digit;
+      u32 own[kMostEach];
+      u32 sum = 0;
 #pragma unroll
-    for (int i = 0; i < kMostEach; ++i) sum += own[i] = i < held ? counts[i * 256] : 0;
-    stretch_totals[stretch][threadIdx.x % 8] = sum;
-    __syncthreads();
-    u32 before = 0;
+      for (int i = 0; i < kMostEach; ++i) sum += own[i] = i < held ? counts[i * 256] : 0;
+      __syncthreads();
+      stretch_totals[stretch][threadIdx.x % kDigits] = sum;
+      __syncthreads();
+      u32 before = 0;
+#pragma unroll 16
+      for (int other = 0; other < kStretches; total += stretch_totals[other++][threadIdx.x % kDigits]) {
+        if (other == stretch) before = total;
+      }
 #pragma unroll
-    for (int earlier = 0; earlier < 32; ++earlier)
-      before += earlier < stretch ? stretch_totals[earlier][threadIdx.x % 8] : 0;
-#pragma unroll
-    for (int i = 0; i < kMostEach; before += own[i++]) {
-      if (i < held) counts[i * 256] = before;
+      for (int i = 0; i < kMostEach; before += own[i++]) {
+        if (i < held) counts[i * 256] = before;
+      }
     }
-    if (stretch == 31) step.totals[(row * sizeof(typename Problem::Element) * 256) + digit] = before;
+    if (stretch == 0) step.totals[(row * sizeof(typename Problem::Element) * 256) + digit] = total;
   }
 };
 
-// Moves each key to its place by one digit. A tile is sorted in shared memory first, so that writes come in runs.
+// Moves each key to its place by one digit. A part is sorted in shared memory first, so that writes come in runs.
+// It is a single tile: blocks that run together then fill whole cache lines between them.
 template <class Problem>
 struct MoveByDigit : RadixKernel<Problem> {
   using Base = RadixKernel<Problem>;
@@ -178,25 +183,27 @@ struct MoveByDigit : RadixKernel<Problem> {
     __shared__ u32 shifts[256];
     auto* tile = reinterpret_cast<Item*>(dynamic_shared());
     const int shift = 8 * static_cast<int>(this->step.pass);
+    const int size = this->end - this->begin;
+    const int held = (size + 511) / 512 * 2;
     wait_for_previous_kernel();
-    u32 unused = 0;
-    u32 next = this->counts_of(this->part)[threadIdx.x];
-    next += sum_before_thread(this->totals_of(0)[threadIdx.x], unused);
-    for (int start = this->begin; start < this->end; start += Base::kTile) {
-      const int size = op::min(this->end - start, Base::kTile);
-      const int held = (size + 511) / 512 * 2;
-      Item items[Base::kOwn];
-      this->load_tile(start, items, held);
-      const auto [first, count] = Base::sort_tile(items, held, shift, tile);
-      shifts[threadIdx.x] = next - first;
-      next += count;
-      __syncthreads();
+    Item items[Base::kOwn];
+    u32 total = this->totals_of(0)[threadIdx.x];
+    const u32 in_earlier_parts = this->counts_of(this->part)[threadIdx.x];
+    this->load_tile(this->begin, items, held);
+    const u32 next = sum_before_thread(total, total) + in_earlier_parts;
+    shifts[threadIdx.x] = next - Base::sort_tile(items, held, shift, tile).first;
+    __syncthreads();
+    const auto for_each = [&](auto write) {
 #pragma unroll 4
       for (int place = threadIdx.x; place < size; place += 256) {
         const Item item = tile[place];
-        this->put(this->row, shifts[item.key >> shift & 255] + place, item);
+        write(shifts[item.key >> shift & 255] + place, item);
       }
-    }
+    };
+    if (this->step.to.keys == nullptr) return for_each([&](int rank, Item item) { this->put(this->row, rank, item); });
+    auto* keys = this->step.to.keys + (this->row * this->step.length);
+    u32* positions = this->step.to.positions + (this->row * this->step.length);
+    for_each([&](u32 rank, Item item) { keys[rank] = item.key, positions[rank] = item.position; });
   }
 };
 

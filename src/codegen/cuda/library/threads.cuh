@@ -138,7 +138,9 @@ template <int kParts>
 KILN_INLINE Part find_part(const i64* ends) {
   int index = 0;
 #pragma unroll
-  for (int i = 0; i + 1 < kParts; ++i) index += blockIdx.x >= static_cast<u32>(ends[i]);
+  for (int step = 128; step > 0; step /= 2) {
+    if (step < kParts && blockIdx.x >= static_cast<u32>(ends[op::min(index + step, kParts) - 1])) index += step;
+  }
   return {index, static_cast<int>(blockIdx.x - (index == 0 ? 0 : ends[index - 1]))};
 }
 
