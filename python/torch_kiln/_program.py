@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import SOURCE, Source, from_module, insert_call, outputs, placeholders, set_outputs, value_of
 from torch_kiln._guards import read_guards
-from torch_kiln._sizes import Size, Sizes, limits_of
+from torch_kiln._sizes import INT64_MAX, Size, Sizes, limits_of
 
 
 @dataclasses.dataclass
@@ -55,13 +55,19 @@ class Program:
             return []
         shape_env = self.sizes.shape_env
         found = [*self.guards, *(guard.expr for guard in shape_env.guards)]
-        return [guard for guard in dict.fromkeys(map(shape_env.replace, found)) if guard != sympy.true]
+        return [guard for guard in dict.fromkeys(map(shape_env.replace, found)) if not _always_holds(guard)]
 
     def device(self) -> torch.device:
         """Where the model is. One on a GPU may still keep a few tensors on the CPU."""
         values = pytree.tree_leaves([value_of(node) for node in self.graph.nodes])
         devices = (value.device for value in values if isinstance(value, torch.Tensor))
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _always_holds(guard: Any) -> bool:
+    """PyTorch guards against overflow by comparing with the limit of int64, which no tensor's size comes near."""
+    is_inequality = isinstance(guard, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt)
+    return guard == sympy.true or (is_inequality and any(abs(n) >= INT64_MAX for n in guard.atoms(sympy.Integer)))
 
 
 def fake_mode_of(values: list[Any]) -> FakeTensorMode:

@@ -7,7 +7,7 @@ Its `unique` and `bincount` give indices and counts the type of the input.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -65,7 +65,7 @@ def _bincount(rule: Callable[..., Any], mode: Any, op: Any, x: Any, weights: Any
 
 
 @contextlib.contextmanager
-def _with_kernels(op: OpOverload, kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+def _with_kernels(op: OpOverload, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     with mock.patch.dict(op.py_kernels, kernels), contextlib.ExitStack() as afterwards:
         op._dispatch_cache.clear()
         afterwards.callback(op._dispatch_cache.clear)

@@ -58,3 +58,11 @@ def test_pooling_at_odd_and_even_sizes(target):
     layers = (nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, ceil_mode=True), nn.AvgPool2d(2, 3, 1, ceil_mode=True))
     model = nn.Sequential(*layers, nn.Flatten(2), nn.MaxPool1d(2))
     check_range(target, model, (1, 2, 30, 41), *((1, 2, size, 60 - size) for size in range(20, 34)))
+
+
+def test_a_dynamic_window_with_same_padding(target):
+    def convolved(x, weight):
+        return nn.functional.conv1d(x, weight, padding="same", dilation=2)
+
+    runs = [(torch.randn(2, 2, length), torch.randn(3, 2, window)) for length, window in ((9, 4), (14, 3))]
+    target.check(convolved, *runs, dynamic_shapes=({2: Dim.DYNAMIC}, {2: Dim.DYNAMIC}))
