@@ -52,10 +52,12 @@ def graphed(function: Function, example: Inputs) -> Function:
     return replay
 
 
-def kiln(_model: nn.Module, export: Export) -> ForSize:
+def kiln(_model: nn.Module, export: Export, architecture: int = 0) -> ForSize:
     program = export()
     device = next(iter(program.parameters())).device
-    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, device=device)
+    compiled = torch_kiln.dynamo.compile(
+        program, require_full_compilation=True, device=device, gpu_architecture=architecture
+    )
     return lambda _example: compiled
 
 
@@ -83,6 +85,11 @@ def aoti(model: nn.Module, export: Export) -> ForSize:
     return lambda _example: compiled
 
 
+def reduce_overhead(model: nn.Module, _export: Export) -> ForSize:
+    compiled = torch.compile(with_channels_last(model), dynamic=False, mode="reduce-overhead")
+    return lambda _example: compiled
+
+
 def tuned(model: nn.Module, _export: Export, options: dict[str, Any]) -> ForSize:
     from torch._inductor import config
 
@@ -93,10 +100,12 @@ def tuned(model: nn.Module, _export: Export, options: dict[str, Any]) -> ForSize
 
 CONTENDERS: dict[str, Callable[[nn.Module, Export], ForSize]] = {
     "kiln": kiln,
+    "kiln-ampere": partial(kiln, architecture=80),
     "kiln-backend": kiln_backend,
     "eager": eager,
     "graph": eager_graph,
     "aoti": aoti,
+    "reduce-overhead": reduce_overhead,
     "tuned": partial(tuned, options={}),
     "tuned-pdl": partial(tuned, options={"triton.enable_pdl": True, "combo_kernels": True}),
     "tuned-max": partial(tuned, options={"max_autotune": True}),

@@ -21,7 +21,11 @@ INPUT_SETS = 4
 TABLE_BYTES = 1 << 30
 KEY_TYPES = (torch.float32, torch.float16, torch.int32, torch.int64)
 ROWS_AND_LENGTHS = [
-    *((rows, length) for length in (8, 50, 300, 1500, 4000, 11_000, 30_000, 150_000) for rows in (1, 4_000_000 // length)),
+    *(
+        (rows, length)
+        for length in (8, 50, 300, 1500, 4000, 11_000, 30_000, 150_000)
+        for rows in (1, 4_000_000 // length)
+    ),
     (1, 1_000_000),
     (1, 10_000_000),
 ]
@@ -114,7 +118,9 @@ def selections() -> Iterator[Row]:
             sets = [keys(dtype, *size) for _ in range(INPUT_SETS)]
             for k in sorted({1, min(size[1], 20), size[1] // 7, size[1]}):
                 # PyTorch leaves the order of ties open.
-                yield Row(f"topk {dtype} {size} k {k}", top, compiled, [(x, torch.empty(k)) for x in sets], lambda r: r[0])
+                yield Row(
+                    f"topk {dtype} {size} k {k}", top, compiled, [(x, torch.empty(k)) for x in sets], lambda r: r[0]
+                )
 
 
 def scans() -> Iterator[Row]:
@@ -142,7 +148,9 @@ def measure(name: str, bandwidth: float) -> str:
         results = (row.comparable(function(*row.input_sets[0])) for function in (row.compiled, row.eager))
         for mine, theirs in zip(*map(pytree.tree_leaves, results), strict=True):
             limit = (2e-3 if row.bytes_moved or name == "scans" else 0) if mine.is_floating_point() else 0
-            torch.testing.assert_close(mine, theirs, rtol=limit, atol=limit, msg=lambda text, row=row: f"{row.label}: {text}")
+            torch.testing.assert_close(
+                mine, theirs, rtol=limit, atol=limit, msg=lambda text, row=row: f"{row.label}: {text}"
+            )
         peer, own = (device_microseconds(function, row.input_sets) for function in (row.eager, row.compiled))
         speedups.append(peer / own)
         share = f"{row.bytes_moved / own / bandwidth:.0%}" if row.bytes_moved else ""

@@ -75,6 +75,12 @@ Value patch_product(Builder& net, const Node& node, const std::vector<Value>& x)
   return net.permute(net.matmul(patches, weight, x.size() > 2 ? x[2] : nullptr), inverse(channels_last(rank)));
 }
 
+// Atomic updates of halves would round after each step, in an order that changes from call to call.
+Value wide_scatter(Builder& net, const Node& node, std::vector<Value> x) {
+  for (int i = 0; i < 2; ++i) x[i] = net.cast(x[i], DType::F32);
+  return net.cast(net.copy(Node{node.op, DType::F32, node.shape}, x), node.dtype);
+}
+
 bool has_attention_kernel(const Node& node, const Target& target) {
   const auto fits = [](Sym width) { return width.constant() && width.hint() % 8 == 0 && width.hint() <= 256; };
   return target.is_cuda() && is_half(node.dtype) && fits(node.operands[0]->shape[3]) && fits(node.shape[3]) &&
@@ -121,6 +127,11 @@ Network expand_composites(const Network& network, const Target& target) {
     }
     if (node.is<op::Convolution>() && x[1]->shape[1] == 1 && node.as<op::Convolution>()->groups > 1) {
       return depthwise_convolution(net, *layouts, node, x);
+    }
+    if (const auto* scatter = node.as<op::Scatter>(); scatter != nullptr && target.is_cuda() && is_half(node.dtype)) {
+      // State is updated in place, as PyTorch's own atomics do it.
+      const bool is_state = std::ranges::count(network.updates, &node, &Network::Update::value) > 0;
+      return !is_state && (scatter->combine == Add || scatter->combine == Mul) ? wide_scatter(net, node, x) : nullptr;
     }
     if (node.is<op::Convolution>() && takes_patches(node)) return patch_product(net, node, x);
     return node.is<op::Attention>() && !has_attention_kernel(node, target) ? plain_attention(net, node, x) : nullptr;

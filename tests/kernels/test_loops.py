@@ -69,7 +69,10 @@ def test_long_reductions_and_scans_are_split(target):
 
 
 def test_scans_of_many_rows(target):
-    runs = [(torch.randint(-9, 10, size),) for size in ((3, 5), (600, 2), (2, 1500), (40, 130), (1, 1), (2, 5000), (3, 20_000))]
+    runs = [
+        (torch.randint(-9, 10, size),)
+        for size in ((3, 5), (600, 2), (2, 1500), (40, 130), (1, 1), (2, 5000), (3, 20_000))
+    ]
     target.check(lambda x: (x.cumsum(1), x.cumsum(0)), *runs, dynamic_shapes=({0: D, 1: D},), separate_buffers=True)
 
 
@@ -122,3 +125,11 @@ def test_a_long_chain_compiles(target):
         return x
 
     target.check(f, (torch.randn(7),))
+
+
+def test_scattered_halves_add_up_in_float32(target):
+    if target.device == "cpu" and not target.simulator:
+        pytest.skip("PyTorch's CPU kernels round after each addition, and so do Kiln's")
+    inputs = torch.zeros(2).half(), torch.zeros(3000, dtype=torch.int64), torch.ones(3000).half()
+    compiled = target.compile(lambda base, rows, ones: base.index_add(0, rows, ones), inputs)
+    assert compiled(*target.place(inputs)).tolist() == [3000, 0]

@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Target, as_module
 from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
+
+from harness import Target, as_module
 
 D = Dim.DYNAMIC
 HALVES = [torch.float16, torch.bfloat16]
@@ -70,7 +71,9 @@ def test_batched_products_of_any_layout_and_size(target, dtype):
     def f(a, b):
         return a @ b, a @ a.mT, a.mT @ a, b.mT @ a.mT
 
-    runs = [(torch.randn(g, m, k), torch.randn(g, k, n)) for g, m, k, n in ((2, 8, 16, 24), (3, 5, 7, 2), (1, 40, 72, 8))]
+    runs = [
+        (torch.randn(g, m, k), torch.randn(g, k, n)) for g, m, k, n in ((2, 8, 16, 24), (3, 5, 7, 2), (1, 40, 72, 8))
+    ]
     check(target, f, runs, dtype, ({0: D, 1: D, 2: D},) * 2)
 
 
@@ -106,8 +109,12 @@ CONVOLUTIONS = {
     "stem": lambda: nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), Residual(16), nn.MaxPool2d(3, 2, 1)),
     "patches": lambda: nn.Conv2d(3, 24, 4, 4),
     "odd": lambda: nn.Sequential(nn.Conv2d(3, 10, (3, 1), dilation=2), nn.Conv2d(10, 5, 1)),
-    "grouped": lambda: nn.Sequential(nn.Conv2d(3, 32, 1), nn.Conv2d(32, 16, 3, 2, 1, groups=2), nn.Conv2d(16, 8, 1, groups=4)),
-    "depthwise": lambda: nn.Sequential(nn.Conv2d(3, 24, 1), nn.Conv2d(24, 24, 5, 1, 2, groups=24), nn.Conv2d(24, 48, 3, 2, groups=24)),
+    "grouped": lambda: nn.Sequential(
+        nn.Conv2d(3, 32, 1), nn.Conv2d(32, 16, 3, 2, 1, groups=2), nn.Conv2d(16, 8, 1, groups=4)
+    ),
+    "depthwise": lambda: nn.Sequential(
+        nn.Conv2d(3, 24, 1), nn.Conv2d(24, 24, 5, 1, 2, groups=24), nn.Conv2d(24, 48, 3, 2, groups=24)
+    ),
 }
 
 
@@ -156,7 +163,9 @@ def test_attention_with_every_kind_of_mask(target, dtype):
         shapes = ((batch, 4, queries, 24), (batch, 2, keys, 24), (batch, 2, keys, 40))
         return *map(torch.randn, shapes), padding, torch.randn(queries, keys)
 
-    sizes = [(2, 5, 7), (1, 1, 1), (3, 1, 450), (2, 75, 160)] + [(70, 40, 90), (50, 301, 700)] * (target.device == "cuda")
+    sizes = [(2, 5, 7), (1, 1, 1), (3, 1, 450), (2, 75, 160)] + [(70, 40, 90), (50, 301, 700)] * (
+        target.device == "cuda"
+    )
     runs = [make(*size) for size in sizes]
     lengths = {0: D, 2: D}
     check(target, f, runs, dtype, (lengths, lengths, lengths, {0: D, 1: D}, {0: D, 1: D}))

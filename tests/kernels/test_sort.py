@@ -22,7 +22,19 @@ def keys(dtype, *size):
     [(torch.float32, True), (torch.int32, False), (torch.float16, False), (torch.int64, True), (torch.uint8, False)],
 )
 def test_sorting_is_stable(target, dtype, descending):
-    sizes = [(3, 5), (1, 1), (300, 8), (7, 100), (2, 2048), (1, 2049), (2, 4096), (2, 9000), (2, 33_001), (0, 4), (2, 0)]
+    sizes = [
+        (3, 5),
+        (1, 1),
+        (300, 8),
+        (7, 100),
+        (2, 2048),
+        (1, 2049),
+        (2, 4096),
+        (2, 9000),
+        (2, 33_001),
+        (0, 4),
+        (2, 0),
+    ]
     if target.device == "cuda":
         sizes += [(300, 6000), (300, 12_000), (300, 24_576), (3, 32_768), (1, 3_000_001), (900, 30_000)]
     runs = [(keys(dtype, *size),) for size in sizes]
@@ -39,7 +51,16 @@ def test_selection_takes_the_first_of_equal_keys(target, dtype):
     def select(x, wanted):
         return x.topk(wanted.shape[0], dim=1).indices
 
-    sizes = [(2, 50, 7), (70, 2100, 32), (90, 100, 3), (3, 3000, 1), (2, 9000, 2500), (1, 40_000, 300), (2, 20_000, 0), (2, 5000, 4000)]
+    sizes = [
+        (2, 50, 7),
+        (70, 2100, 32),
+        (90, 100, 3),
+        (3, 3000, 1),
+        (2, 9000, 2500),
+        (1, 40_000, 300),
+        (2, 20_000, 0),
+        (2, 5000, 4000),
+    ]
     if target.device == "cuda":
         sizes += [(1, 3_000_001, 100_000), (900, 30_000, 10), (5, 200_000, 5000)]
     runs = [(keys(dtype, rows, length), torch.empty(count)) for rows, length, count in sizes]

@@ -113,6 +113,16 @@ def verify(sample, actual):
         assert_same(actual, [each.to(like.dtype) for each, like in zip(wide, sample.expected, strict=True)])
 
 
+def verify_on(target, sample, actual):
+    """Where PyTorch's own devices disagree, as on the signs of eigenvectors, the target's own is as good."""
+    try:
+        verify(sample, actual)
+    except AssertionError:
+        if target.device == "cpu":
+            raise
+        assert_same(actual, sample(target.place(sample.tensors), target.device))
+
+
 def runs_in_pytorch(program, args):
     """Export sometimes writes an assertion that its own example breaks."""
     try:
@@ -160,7 +170,7 @@ def run_batch(target, dynamic, samples, outcome):
             if refusal:  # PyTorch's devices differ, for instance in the signs of singular vectors.
                 sample.expected = sample(target.place(sample.tensors), target.device)
             if not (is_random and refusal):
-                verify(sample, actual)
+                verify_on(target, sample, actual)
         except (AssertionError, RuntimeError) as error:
             outcome.failures.append(f"{sample}: {brief(error)}")
     return None
