@@ -228,6 +228,7 @@ std::optional<std::string> Printer::approximation(Expr expression) {
   };
   if (!approximates_ || expression->dtype != DType::F32) return std::nullopt;
   if (const Expr x = inside(expression, ScalarOp::Erf)) return text("one_plus_erf({})", value(x));
+  if (const Expr x = inside(expression, ScalarOp::Tanh)) return text("over_one_plus_exp(2, -2 * {})", value(x));
   if (expression->op != ScalarOp::Div) return std::nullopt;
   const std::string dividend = value(expression->operands[0]);
   const Expr divisor = expression->operands[1];
