@@ -213,7 +213,7 @@ views("as_strided_scatter", lambda f, line, v: f(torch.cat([v, v, v]), v * 2, v.
 slicing = functools.partial(add, "slicing")
 slicing("slice slice_copy", lambda f, x: (f(x + 1, 2, 1), f(x + 1, 1, None, None, 2), f(x + 1, 1, -1)))
 slicing("select select_copy", lambda f, x: (f(x + 1, 1, 0), f(x + 1, 2, -1)))
-slicing("diagonal diagonal_copy", lambda f, v, w: f(v[:, None, None] * w[:, None] - v, 1, 2, 0))
+slicing("diagonal diagonal_copy", lambda f, v, w: f(torch.cat([v, w])[:, None, None] * w[:, None] - v, 1, 2, 0))
 slicing("slice_scatter", lambda f, x, y: f(x, y[:, :, 1:], 2, 1))
 slicing("select_scatter", lambda f, x, y: f(x, y[:, 0], 1, -1))
 slicing("diagonal_scatter", lambda f, v: f(v[:, None] * v, v))
