@@ -76,7 +76,7 @@ Tensors batch_norm(const Call& c) {
   const Tensor x = c.widened();
   const Axes axes = concatenated(c.named("instance") ? Axes{} : Axes{0}, axes_between(2, x.rank()));
   const auto [values, mean, inverse_deviation] = standardize(c, x, axes);
-  const Tensors results{affine(c, values, 1), mean.without(axes), inverse_deviation.without(axes)};
+  Tensors results{affine(c, values, 1), mean.without(axes), inverse_deviation.without(axes)};
   if (!returns_updates) return results;
   const auto updated = [&](Key key, Tensor current) {
     return parameter(c, key) * (1 - c.widened("momentum")) + current.without(axes) * c.widened("momentum");
