@@ -28,6 +28,8 @@ from harness import CPU, assert_same
 DTYPES = ("float32", "float16", "int64", "bool")
 ENTRIES = {op.full_name: op for op in op_db}
 BATCH = 24
+# For the operators that order elements, where `dim` stands among the arguments after the tensor.
+DIM_POSITIONS = {"sort": 0, "argsort": 0, "topk": 1, "kthvalue": 1}
 
 
 @dataclasses.dataclass
@@ -90,18 +92,23 @@ def samples_of(op, dtype, limit):
         yield sample
 
 
+def verify_order(sample, actual):
+    """The order of ties is open, so the indices need only be distinct and lead to the right values."""
+    x, args, kwargs = sample.arguments(sample.tensors)
+    dim = kwargs.get("dim", (*args, -1)[DIM_POSITIONS[sample.op.name]])
+    mine, theirs = (
+        each[-1] if each[-1].dim() == x.dim() else each[-1].unsqueeze(dim) for each in (actual, sample.expected)
+    )
+    assert_same([*actual[:-1], x.gather(dim, mine.cpu())], [*sample.expected[:-1], x.gather(dim, theirs.cpu())])
+    assert mine.sort(dim).values.diff(dim=dim).all()
+
+
 def verify(sample, actual):
     if "empty" in sample.op.name or sample.op.name.startswith("resize"):  # Their values are undefined.
         assert [(each.shape, each.dtype) for each in actual] == [(each.shape, each.dtype) for each in sample.expected]
         return
-    if sample.op.name in ("topk", "kthvalue") and sample.tensors[0].dim():
-        # The order of ties is open, so the indices need only be distinct and lead to the right values.
-        x, args, _ = sample.arguments(sample.tensors)
-        dim = (*args, -1)[1]
-        values, indices = (each.cpu() if each.dim() == x.dim() else each.cpu().unsqueeze(dim) for each in actual)
-        assert_same(actual[0], sample.expected[0])
-        assert_same(x.gather(dim, indices), values)
-        assert indices.sort(dim).values.diff(dim=dim).all()
+    if sample.op.name in DIM_POSITIONS and sample.tensors[0].dim():
+        verify_order(sample, actual)
         return
     try:
         assert_same(actual, sample.expected)

@@ -52,9 +52,9 @@ Tensor contract(Tensor a, Tensor b, const Axes& summed) {
     if (!shared) (b.size(axis) == 1 ? rows : columns).push_back(axis);
   }
   if (depth.empty()) return a * b;
-  const auto matrices = [&](Tensor x, const Axes& first, const Axes& second, const Axes& absent) {
-    const Tensor ordered = x.permute(concatenated(concatenated(batch, first), concatenated(second, absent)));
-    return ordered.reshape(concatenated(permuted(x.shape(), batch), {x.count(first), x.count(second)}));
+  const auto matrices = [&](Tensor x, const Axes& down, const Axes& across, const Axes& absent) {
+    const Tensor ordered = x.permute(concatenated(concatenated(batch, down), concatenated(across, absent)));
+    return ordered.reshape(concatenated(permuted(x.shape(), batch), {x.count(down), x.count(across)}));
   };
   const Tensor result = product(matrices(a, rows, depth, columns), matrices(b, depth, columns, rows));
   const Axes from_a = concatenated(batch, rows);
