@@ -206,40 +206,8 @@ std::string Printer::condition(Sym expression) {
   }
 }
 
-void Printer::approximate_for(const Store& store) {
-  using enum ScalarOp;
-  // A step would turn a tiny error into a whole one.
-  approximates_ =
-      is_half(store.place->dtype) && std::ranges::none_of(collect({store.value}, Kind::Apply), [](Expr apply) {
-        const bool to_integer = apply->op == Cast && !is_float(apply->dtype) && is_float(apply->operands[0]->dtype);
-        return to_integer || contains(std::array{Floor, Ceil, Trunc, Round, Rem, Eq, Ne}, apply->op);
-      });
-}
-
-std::optional<std::string> Printer::approximation(Expr expression) {
-  // The x of 1 + function(x).
-  const auto inside = [](Expr sum, ScalarOp function) -> Expr {
-    for (int side = 0; side < 2 && sum->kind == Kind::Apply && sum->op == ScalarOp::Add; ++side) {
-      const Expr other = sum->operands[1 - side];
-      const bool is_one = sum->operands[side]->kind == Kind::Literal && sum->operands[side]->literal.real == 1;
-      if (is_one && other->kind == Kind::Apply && other->op == function) return other->operands[0];
-    }
-    return nullptr;
-  };
-  if (!approximates_ || expression->dtype != DType::F32) return std::nullopt;
-  if (const Expr x = inside(expression, ScalarOp::Erf)) return text("one_plus_erf({})", value(x));
-  if (const Expr x = inside(expression, ScalarOp::Tanh)) return text("over_one_plus_exp(2, -2 * {})", value(x));
-  if (expression->op != ScalarOp::Div) return std::nullopt;
-  const std::string dividend = value(expression->operands[0]);
-  const Expr divisor = expression->operands[1];
-  if (const Expr x = inside(divisor, ScalarOp::Exp)) return text("over_one_plus_exp({}, {})", dividend, value(x));
-  const Scalar reciprocal = scalar_of(1 / divisor->literal.real, DType::F32);
-  if (divisor->kind != Kind::Literal || !std::isnormal(static_cast<float>(reciprocal.real))) return std::nullopt;
-  return text("{} * {}", dividend, literal_text(reciprocal, DType::F32));
-}
-
 std::string Printer::operation(Expr expression) {
-  if (auto code = approximation(expression)) return *std::move(code);
+  if (auto code = shortcut_ != nullptr ? shortcut_(*this, expression) : std::nullopt) return *std::move(code);
   const auto operands = mapped(expression->operands, [&](Expr operand) { return value(operand); });
   const DType from = expression->operands[0]->dtype;
   if (expression->op == ScalarOp::Cast) {
@@ -396,40 +364,6 @@ void Printer::vectorize_loads(const std::vector<Expr>& roots, int width, bool ma
       start += width - 1;
     }
   }
-}
-
-bool is_contiguous(Expr load, const Axis& axis, ExprPool& pool) {
-  if (!contains(load->free_axes, axis.variable)) return false;
-  const Sym pair = Sym::axis(kFirstFreeAxis, axis.extent / 2) * 2;
-  return Substitution(pool, {axis.variable}, {pair + 1})(load->index) -
-             Substitution(pool, {axis.variable}, {pair})(load->index) ==
-         1;
-}
-
-bool reduces_along_memory(const Loops& loops, const Task& task, const PlanWriter& writer) {
-  if (loops.column.extent != 1) return true;
-  double balance = 0;
-  bool all_short = true;
-  for (const Expr reduction : collect(roots_of(loops.store), Kind::Reduce)) {
-    const Axis inner{reduction->index, reduction->index.constant() ? Sym(1) : reduction->index->operands[0]};
-    all_short = all_short && (reduction->end.varies() || always(inner.extent <= 64));
-    for (const Expr load : collect(reduction->operands, Kind::Load)) {
-      const double weight = static_cast<double>(writer.buffer(task.slots[load->slot]).count.hint()) + 1;
-      if (!contains(load->free_axes, inner.variable)) continue;
-      if (is_contiguous(load, loops.rows.back(), *task.pool)) {
-        balance -= weight * (reduction->end.varies() ? 1e9 : 1);
-      } else if (is_contiguous(load, inner, *task.pool)) {
-        balance += weight;
-      }
-    }
-  }
-  return balance > 0 || (balance == 0 && !all_short);
-}
-
-Sym power_of_two_below(Sym limit, int64_t most) {
-  Sym power = 1;
-  for (int64_t step = 1; step < most; step *= 2) power = power + (limit >= 2 * step) * step;
-  return power;
 }
 
 }  // namespace kiln

@@ -25,8 +25,9 @@ class Printer {
   void assume(Sym condition) { assumptions_ = assumptions_ & condition; }
   std::string index_type() const { return narrow_ ? "i32" : "i64"; }
 
-  // Lets a GPU kernel use cheaper activation functions, if this store rounds their error away.
-  void approximate_for(const Store& store);
+  // A shortcut may give other code for an operation.
+  using Shortcut = std::optional<std::string> (*)(Printer&, Expr);
+  void use_shortcuts(Shortcut shortcut) { shortcut_ = shortcut; }
 
   // Prints with integers as arguments, for code that tasks of different fixed sizes should share.
   void with_numbers_as_arguments(const std::function<void()>& body);
@@ -87,13 +88,13 @@ class Printer {
   std::string constant(std::string_view type, const std::string& code);
   std::string atom(Sym expression);
   std::string operation(Expr expression);
-  std::optional<std::string> approximation(Expr expression);
+
   Lane lane_of(Expr load) const;
 
   PlanWriter& writer_;
   const Task& task_;
   bool narrow_;
-  bool approximates_ = false;
+  Shortcut shortcut_ = nullptr;
   bool passes_numbers_ = false;
   Sym assumptions_ = 1;
   std::vector<plan::Argument> arguments_;
@@ -108,12 +109,5 @@ class Printer {
   int names_ = 0;
   bool checks_ = false;
 };
-
-// Whether neighbouring values of the variable load neighbouring elements.
-bool is_contiguous(Expr load, const Axis& axis, ExprPool& pool);
-// Whether the loads of these loops' reductions run along the reduced axis rather than along the last row axis.
-bool reduces_along_memory(const Loops& loops, const Task& task, const PlanWriter& writer);
-// The largest power of two in [1, most] that is at most `limit`.
-Sym power_of_two_below(Sym limit, int64_t most);
 
 }  // namespace kiln

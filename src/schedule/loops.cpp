@@ -2,6 +2,10 @@
 
 namespace kiln {
 
+Axis reduced_axis(Expr reduction) {
+  return {reduction->index, reduction->index.constant() ? Sym(1) : reduction->index->operands[0]};
+}
+
 std::vector<Expr> roots_of(const Store& store) {
   std::vector<Expr> roots = store.place->inputs;
   roots.push_back(store.value);
@@ -20,7 +24,8 @@ Loops with_merged_rows(const Loops& loops, ExprPool& pool) {
     const Axis outer = merged.rows[i - 1];
     const Axis inner = merged.rows[i];
     const Sym extent = outer.extent * inner.extent;
-    const Axis both{Sym::axis(static_cast<int>(outer.variable->value), extent), extent};
+    const Axis both{Sym::axis(static_cast<int>(std::max(outer.variable->value, inner.variable->value)), extent),
+                    extent};
     Substitution join(pool, {outer.variable, inner.variable}, {0, both.variable});
     const Store joined = substituted(merged.store, join);
     // They are used as one if splitting them again gives back what was there.

@@ -103,6 +103,7 @@ struct Schedule {
 // The network must be legalized, and outlive the schedule.
 Schedule schedule(const Network& network, const Target& target);
 
+Axis reduced_axis(Expr reduction);
 // The expressions that a store evaluates.
 std::vector<Expr> roots_of(const Store& store);
 Store substituted(const Store& store, Substitution& substitution);

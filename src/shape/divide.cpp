@@ -116,6 +116,12 @@ Sym operator%(Sym a, Sym b) {
 Sym ceil_div(Sym a, Sym b) { return (a + b - 1) / b; }
 Sym round_up(Sym a, Sym multiple) { return ceil_div(a, multiple) * multiple; }
 
+Sym power_of_two_below(Sym limit, int64_t most) {
+  Sym power = 1;
+  for (int64_t step = 1; step < most; step *= 2) power = power + (limit >= 2 * step) * step;
+  return power;
+}
+
 Sym polynomial::recombine(Sym expression) {
   if (expression->kind != Kind::Sum || expression->operands.size() < 2) return expression;
   const auto remainders = remainders_in(expression);

@@ -91,6 +91,8 @@ Sym operator/(Sym a, Sym b);
 Sym operator%(Sym a, Sym b);
 Sym ceil_div(Sym a, Sym b);
 Sym round_up(Sym a, Sym multiple);
+// The largest power of two in [1, most] that is at most `limit`.
+Sym power_of_two_below(Sym limit, int64_t most);
 Sym min(Sym a, Sym b);
 Sym max(Sym a, Sym b);
 

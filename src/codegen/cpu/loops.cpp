@@ -1,4 +1,5 @@
 // Loop nests for the CPU. The innermost loop runs along memory, and the compiler vectorizes it.
+#include "codegen/access.h"
 #include "codegen/cpu/kernel.h"
 #include "support/containers.h"
 
@@ -10,8 +11,8 @@ using Kind = ExprNode::Kind;
 // Running totals for this many columns stay in the first-level cache.
 constexpr int kChunk = 1024;
 
-Axis reduced_axis(Printer& out, Expr reduction, const std::string& name) {
-  const Sym extent = reduction->index.constant() ? Sym(1) : reduction->index->operands[0];
+Axis named_axis(Printer& out, Expr reduction, const std::string& name) {
+  const Sym extent = reduced_axis(reduction).extent;
   return {out.variable(extent, name), extent};
 }
 
@@ -44,7 +45,7 @@ void reduce_columns(Printer& out, Expr reduction, const Axis& across) {
   const auto add_element = [&](Expr element) {
     out.line("{} = {};", total, out.accumulated(reduction, element, total));
   };
-  const Expr element = element_at(out, reduction, reduced_axis(out, reduction, "r"));
+  const Expr element = element_at(out, reduction, named_axis(out, reduction, "r"));
   const auto loop_head = [&] {
     const std::string begin = out.index(reduction->begin);
     return text("for (i64 r = {}; r < {}; ++r)", begin, out.index(reduction->end));
@@ -62,7 +63,7 @@ void reduce_columns(Printer& out, Expr reduction, const Axis& across) {
 Sym reduced_work(const Loops& loops) {
   Sym work = loops.column.extent;
   for (const Expr reduction : collect(roots_of(loops.store), Kind::Reduce)) {
-    const Sym rows = reduction->index.constant() ? Sym(1) : reduction->index->operands[0];
+    const Sym rows = reduced_axis(reduction).extent;
     work = work + (reduction->end.varies() ? rows / loops.rows[0].extent : rows);
   }
   return work;
@@ -121,7 +122,7 @@ plan::KernelLaunch emit_loops(PlanWriter& writer, const Task& task, const Loops&
       if (contains(reduction->free_axes, inner.variable)) {
         reduce_columns(out, reduction, inner);
       } else {
-        reduce_one_row(out, reduction, reduced_axis(out, reduction, "i"));
+        reduce_one_row(out, reduction, named_axis(out, reduction, "i"));
       }
     }
     if (loops.may_collide && stride_of(store.place->index, inner.variable).value_or(0) != 1 ||

@@ -79,8 +79,7 @@ class AttentionWriter {
     const Tiling by_rows{4, 1, widest_ <= 128 ? 64 : 16};
     std::vector<plan::Variant> variants;
     const auto add = [&](Sym when, const std::function<plan::KernelLaunch()>& make) {
-      if (!never(when)) variants.push_back({when, {make()}});
-      return always(when);
+      return add_variant(variants, when, [&] { return std::vector<plan::Launch>{make()}; });
     };
     const Sym very_few = Sym(has_hopper) & blocks(by_blocks) <= 2 * processors & attention_.key.extent > 384;
     if (add(very_few, [&] { return ampere(by_blocks); })) return variants;

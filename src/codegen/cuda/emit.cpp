@@ -34,6 +34,12 @@ plan::KernelLaunch make_launch(PlanWriter& writer, const KernelText& kernel, Sym
           .arguments = std::move(arguments)};
 }
 
+bool add_variant(std::vector<plan::Variant>& variants, Sym when,
+                 const std::function<std::vector<plan::Launch>()>& launches) {
+  if (!never(when)) variants.push_back({when, launches()});
+  return always(when);
+}
+
 bool is_always_narrow(const Task& task) {
   // An index that is a value may be larger than any tensor.
   const bool counts = task.pool->any_of([](const ExprNode& node) {

@@ -105,7 +105,7 @@ class HopperWriter {
     // A second small block on a multiprocessor partly hides the waits of the first.
     const Sym fifths = select(equal(waves, 2), 8, 5 * waves);
     if (tiling.splits())
-      return fifths * products / 5 + waves * 6 * tiling.columns + (tiling.team > 1 ? 1400 + (150 * tiling.team) : 0);
+      return fifths * products / 5 + waves * 6 * tiling.columns + (tiling.team > 1 ? 1000 + (150 * tiling.team) : 0);
     return waves * max(products, 14 * tiling.columns) + 14 * tiling.columns + 1000;
   }
 
@@ -135,7 +135,7 @@ class HopperWriter {
       std::vector<Tiling> rest = tilings;
       std::erase_if(rest, dropped);
       const auto close = [&](int64_t time, int64_t least) { return time * 100 <= least * percent; };
-      if (!rest.empty() && std::ranges::equal(times(rest), best, close)) tilings = rest;
+      if (!rest.empty() && std::ranges::equal(times(rest), best, close)) tilings = std::move(rest);
     };
     for (const Tiling& candidate : std::vector(tilings.rbegin(), tilings.rend())) {
       drop_where([&](const Tiling& tiling) { return tiling.shares_kernel_with(candidate); },

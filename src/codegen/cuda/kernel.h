@@ -19,6 +19,9 @@ struct KernelText {
 
 plan::KernelLaunch make_launch(PlanWriter& writer, const KernelText& kernel, Sym blocks,
                                std::vector<plan::Argument> arguments);
+// Appends the variant, and compiles its kernels, only if some size can reach it. Returns whether it takes all sizes.
+bool add_variant(std::vector<plan::Variant>& variants, Sym when,
+                 const std::function<std::vector<plan::Launch>()>& launches);
 // Whether 32 bits index all of the task's tensors at every size.
 bool is_always_narrow(const Task& task);
 

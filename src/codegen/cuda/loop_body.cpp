@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "codegen/access.h"
+#include "codegen/cuda/approximate.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -14,8 +16,6 @@ using Kind = ExprNode::Kind;
 constexpr int kLoadsInFlight = 4;
 constexpr int kLargestWindow = 49;
 constexpr size_t kMostEarlyLoads = 12;
-
-Sym extent_of(Expr reduction) { return reduction->index.constant() ? Sym(1) : reduction->index->operands[0]; }
 
 // One of a thread's steps along an inner loop.
 struct Position {
@@ -34,7 +34,7 @@ class BodyWriter {
         reductions_(collect(roots_of(loops.store), Kind::Reduce)),
         by_rows_(reduces_along_memory(loops, task, writer)),
         extents_(mapped(loops.rows, std::mem_fn(&Axis::extent))) {
-    out_.approximate_for(loops.store);
+    approximate_for(out_, loops.store);
     if (style.strips) strip_ = strip_length(loops, pool_);
     if (style.vectors) choose_width();
     if (strip_ > 1) extents_[extents_.size() - 2] = extents_[extents_.size() - 2] / strip_;
@@ -57,7 +57,7 @@ class BodyWriter {
   int inner_width() const { return by_rows_ ? width_ : 1; }
 
   std::vector<Axis> inner_axes() const {
-    auto axes = mapped(reductions_, [](Expr reduction) { return Axis{reduction->index, extent_of(reduction)}; });
+    auto axes = mapped(reductions_, reduced_axis);
     if (loops_.column.extent != 1) axes.push_back(loops_.column);
     return axes;
   }
@@ -162,7 +162,7 @@ class BodyWriter {
     const std::string identity = literal_text(identity_of(leader->op, leader->dtype), leader->dtype);
     out_.line("{} {}[] = {{{}}};", register_name(leader->dtype), totals, join(std::vector(group.size(), identity)));
     const auto bodies = mapped(group, [](Expr reduction) { return reduction->operands[0]; });
-    for_each_step(extent_of(leader), leader->begin, leader->end, bodies, leader->index,
+    for_each_step(reduced_axis(leader).extent, leader->begin, leader->end, bodies, leader->index,
                   [&](const std::vector<Position>& positions) {
                     std::vector<Expr> elements;
                     for (const Position& position : positions) {

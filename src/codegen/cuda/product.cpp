@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "codegen/cuda/approximate.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -35,7 +36,7 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
 }
 
 std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product) {
-  out.approximate_for(product.store);
+  approximate_for(out, product.store);
   int lanes = 8;
   while (!always(equal(product.n.extent % lanes, 0))) lanes /= 2;
   std::string code =

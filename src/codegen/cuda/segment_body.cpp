@@ -25,7 +25,7 @@ class SegmentWriter {
         element_(reduction->operands[0]),
         segment_(loops.rows[0]),
         column_(loops.rows.size() > 1 ? loops.rows[1] : Axis{0, 1}),
-        rows_(reduction->index->operands[0]) {
+        rows_(reduced_axis(reduction).extent) {
     if (element_->kind == Kind::Apply && element_->op == ScalarOp::Cast && is_half(element_->operands[0]->dtype) &&
         element_->dtype == DType::F32) {
       element_ = element_->operands[0];
@@ -55,7 +55,7 @@ class SegmentWriter {
   }
 
   static Sym chunk_count(Expr reduction) {
-    const Sym rows = reduction->index->operands[0];
+    const Sym rows = reduced_axis(reduction).extent;
     return (rows >= kRowsForChunks) * (rows / kChunk);
   }
 

@@ -73,10 +73,8 @@ class SortWriter {
     first_ = items(is_long * rows_ * sorted);
     second_ = items(is_long * rows_ * sorted);
 
-    if (!never(takes)) {
-      variants_.push_back(
-          {takes & count_ > 0, {launch("take_least", "TakeLeast", ceil_div(rows_, 8), {length_, count_})}});
-    }
+    add_variant(variants_, takes & count_ > 0,
+                [&] { return Launches{launch("take_least", "TakeLeast", ceil_div(rows_, 8), {length_, count_})}; });
     if (!never(selects)) {
       const Items chosen = items(selects * rows_ * count_);
       add_sorts(selects & count_ > 0, select_keys(chosen), count_, chosen);
@@ -172,7 +170,7 @@ class SortWriter {
 
   void add_sorts(Sym when, const Launches& before, Sym length, const Items& source) {
     const auto add = [&](Sym fits, const std::function<Launches()>& launches) {
-      if (!never(when & fits)) variants_.push_back({when & fits, concatenated(before, launches())});
+      add_variant(variants_, when & fits, [&] { return concatenated(before, launches()); });
       return always(fits);
     };
     if (add(is_little(length), [&] { return rank_sort(length, source); })) return;

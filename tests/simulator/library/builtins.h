@@ -195,6 +195,5 @@ inline float flushed(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __buil
 inline float fast_exp2(float x) { return flushed(__builtin_exp2f(x)); }
 inline float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 inline unsigned lanes_with_same_byte(unsigned value) { return __match_any_sync(0xffffffff, value & 255); }
-inline void prefetch(const void* /*global*/) {}
 
 }  // namespace kiln

@@ -105,8 +105,5 @@ __device__ inline unsigned lanes_with_same_byte(unsigned value) {
   return lanes;
 }
 
-// Asks for the line at this address to be brought into the L2 cache.
-__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 }  // namespace kiln
 #endif
