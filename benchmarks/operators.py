@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from benchmarks.report import table
 
 D = Dim.DYNAMIC
 INPUT_SETS = 4
+REPLAYS = 9
 TABLE_BYTES = 1 << 30
 KEY_TYPES = (torch.float32, torch.float16, torch.int32, torch.int64)
 ROWS_AND_LENGTHS = [
@@ -42,7 +43,7 @@ class Row:
     label: str
     eager: Callable[..., Any]
     compiled: Callable[..., Any]
-    input_sets: list[tuple[Tensor, ...]]
+    input_sets: Sequence[tuple[Tensor, ...]]
     comparable: Callable[[Any], Any] = lambda outputs: outputs
     bytes_moved: int = 0
 
@@ -52,19 +53,20 @@ def build(function: Callable[..., Any], example: tuple[Tensor, ...], shapes: Any
     return torch_kiln.dynamo.compile(program, require_full_compilation=True)
 
 
-def device_microseconds(function: Callable[..., Any], input_sets: list[tuple[Tensor, ...]]) -> float:
+def device_microseconds(function: Callable[..., Any], input_sets: Sequence[tuple[Tensor, ...]]) -> float:
     """Replays a graph of several calls, so that the host's share does not count."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     graph.capture_begin()
     for inputs in input_sets:
         function(*inputs)
     graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
     for event in events:
         graph.replay()
         event.record(stream)
     stream.synchronize()
-    return 1000 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / len(input_sets)
+    milliseconds: list[float] = [a.elapsed_time(b) for a, b in itertools.pairwise(events)]
+    return 1000 * statistics.median(milliseconds) / len(input_sets)
 
 
 def keys(dtype: torch.dtype, *size: int) -> Tensor:
@@ -148,9 +150,7 @@ def measure(name: str, bandwidth: float) -> str:
         results = (row.comparable(function(*row.input_sets[0])) for function in (row.compiled, row.eager))
         for mine, theirs in zip(*map(pytree.tree_leaves, results), strict=True):
             limit = (2e-3 if row.bytes_moved or name == "scans" else 0) if mine.is_floating_point() else 0
-            torch.testing.assert_close(
-                mine, theirs, rtol=limit, atol=limit, msg=lambda text, row=row: f"{row.label}: {text}"
-            )
+            torch.testing.assert_close(mine, theirs, rtol=limit, atol=limit, msg=f"{row.label} differs from PyTorch")
         peer, own = (device_microseconds(function, row.input_sets) for function in (row.eager, row.compiled))
         speedups.append(peer / own)
         share = f"{row.bytes_moved / own / bandwidth:.0%}" if row.bytes_moved else ""
