@@ -87,8 +87,16 @@ def fused_attention(options, f, queries, keys):
 
 
 def cudnn_grid_sampler(f, image, grid):
-    """Nor can export trace this one on the CPU."""
-    return f(image, grid[..., :2]) if image.is_cuda else F.grid_sample(image, grid[..., :2], align_corners=True)
+    """Likewise."""
+    if torch.compiler.is_exporting():
+        return f(image, grid[..., :2])
+    return F.grid_sample(image, grid[..., :2], align_corners=True)
+
+
+@torch.library.register_fake("aten::cudnn_grid_sampler")
+def _(image, grid):
+    """Export needs a shape rule, and PyTorch has none."""
+    return image.new_empty(*image.shape[:2], *grid.shape[1:3])
 
 
 unary = functools.partial(add, "unary")
@@ -404,7 +412,8 @@ def recurrent_layers(f, sequence, filters, gates, states):
 
 def recurrent_cell(f, sequence, filters, gates, states):
     weight = filters.flatten()[: gates * 16].view(-1, 4)
-    return f(sequence[0], [sequence[1], sequence[2]] if states == 2 else sequence[1], weight, -weight, weight[:, 0])
+    hidden = [sequence[1], sequence[2]] if states == 2 else sequence[1]
+    return f(sequence[0], hidden, weight, -weight, weight[:, 0], weight[:, 1])
 
 
 recurrent = functools.partial(add, "recurrent")

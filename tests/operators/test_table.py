@@ -82,7 +82,7 @@ def built_in():
 def test_every_converter_has_an_entry():
     targets = {node.target for family in table.FAMILIES for node in exported("cpu", family).graph.nodes}
     reached = {str(name) for target in targets for name in (target, getattr(target, "overloadpacket", ""))}
-    assert built_in() - reached == {"aten.cudnn_grid_sampler"}  # Its entry reaches it only on a GPU.
+    assert not built_in() - reached
 
 
 def test_core_aten_has_converters():
