@@ -2,7 +2,7 @@
 
 PyTorch unrolls recurrent layers, which fixes the length of the sequence and gives an LSTM's last states one dimension
 too many. Its pooling guards on the remainder of each size by the stride, and `max_pool1d` fixes the size altogether.
-Its `unique` and `bincount` give indices and counts the type of the input.
+Its `unique` and `bincount` give indices and counts the type of the input, and the GPU's GRU cell has no rule.
 """
 
 import contextlib
@@ -64,6 +64,11 @@ def _bincount(rule: Callable[..., Any], mode: Any, op: Any, x: Any, weights: Any
     return x.new_empty(rule(mode, op, x, weights, minlength).shape, dtype=_type_of_bins(weights))
 
 
+def _gru_cell(mode: Any, _op: Any, _input_gates: Any, _hidden_gates: Any, hx: Any, *_biases: Any) -> Any:
+    with mode:
+        return hx.new_empty(hx.shape), hx.new_empty(hx.shape[0], 5 * hx.shape[1])
+
+
 @contextlib.contextmanager
 def _with_kernels(op: OpOverload, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     with mock.patch.dict(op.py_kernels, kernels), contextlib.ExitStack() as afterwards:
@@ -85,6 +90,7 @@ def exact_shape_rules() -> Iterator[None]:
         patches.enter_context(mock.patch.object(fake_impls, "_unique", functools.partial(_unique, fake_impls._unique)))
         rules, bincount = fake_impls.op_implementations_dict, aten.bincount.default
         patches.enter_context(mock.patch.dict(rules, {bincount: functools.partial(_bincount, rules[bincount])}))
+        patches.enter_context(mock.patch.dict(rules, {aten._thnn_fused_gru_cell.default: _gru_cell}))
         yield
 
 

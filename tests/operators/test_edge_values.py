@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
+import torch_kiln
 from harness import assert_same
 
 T, D = torch.tensor, Dim.DYNAMIC
@@ -152,3 +153,18 @@ def test_new_memory_is_zero(target):
     assert_same(
         target.compile(fresh, (torch.ones(2),))(target.place(torch.ones(2))), (torch.zeros(3), T([1.0, 1, 0, 0]))
     )
+
+
+def test_whole_powers_survive_a_cast_to_integers(target):
+    bases, exponents = torch.arange(-9.0, 10.0).double()[:, None], torch.arange(12.0).double()
+    target.check(lambda a, b: (a**b).long(), (bases, exponents))
+
+
+def test_batch_norm_returns_the_statistics_that_eager_does(target):
+    def normalize(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, False, 0.1, 1e-3)
+
+    args = (torch.randn(3, 4, 5), torch.randn(4), torch.rand(4) + 1)
+    program = target.export(normalize, args)
+    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, **target.settings)
+    assert_same(compiled(*target.place(args)), normalize(*target.place(args)))

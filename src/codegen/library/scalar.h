@@ -192,8 +192,15 @@ KILN_UNARY(exp) KILN_UNARY(exp2) KILN_UNARY(expm1) KILN_UNARY(log) KILN_UNARY(lo
 KILN_UNARY(sin) KILN_UNARY(cos) KILN_UNARY(tan) KILN_UNARY(asin) KILN_UNARY(acos) KILN_UNARY(atan)
 KILN_UNARY(sinh) KILN_UNARY(cosh) KILN_UNARY(tanh) KILN_UNARY(asinh) KILN_UNARY(acosh) KILN_UNARY(atanh)
 KILN_UNARY(erf) KILN_UNARY(erfc) KILN_UNARY(lgamma) KILN_MATH_1(abs, fabs)
-KILN_MATH_2(pow, pow) KILN_MATH_2(rem, fmod) KILN_MATH_2(atan2, atan2) KILN_MATH_2(hypot, hypot)
+KILN_MATH_2(rem, fmod) KILN_MATH_2(atan2, atan2) KILN_MATH_2(hypot, hypot)
 KILN_MATH_2(copysign, copysign)
+
+KILN_INLINE f32 pow(f32 a, f32 b) { return KILN_MATH(powf)(a, b); }
+// CUDA's can fall just short of a whole power, which a cast to an integer would then make one too small.
+KILN_INLINE f64 pow(f64 a, f64 b) {
+  const f64 result = KILN_MATH(pow)(a, b);
+  return b >= 0 && a == trunc(a) && b == trunc(b) ? rint(result) : result;
+}
 
 KILN_INLINE f32 fma(f32 a, f32 b, f32 c) { return KILN_MATH(fmaf)(a, b, c); }
 KILN_INLINE f64 fma(f64 a, f64 b, f64 c) { return KILN_MATH(fma)(a, b, c); }

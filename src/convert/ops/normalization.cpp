@@ -67,8 +67,14 @@ Tensors batch_norm(const Call& c) {
   const bool returns_updates = c.named("_functional");
   if (!c.flag("training|use_input_stats")) {
     Tensors results{with_running_statistics(c)};
-    // The saved statistics serve only the backward pass.
-    for (int i = 1; i < std::ssize(c.node.results); ++i) results.push_back(c.full(c.shape(i), 0, c.dtype(i)));
+    // PyTorch returns the statistics that it used on the GPU, and empty tensors on the CPU.
+    const Tensor mean = parameter(c, "running_mean");
+    if (std::ssize(c.node.results) > 1 && c.shape(1) == mean.shape()) {
+      results.insert(results.end(), {mean, 1 / sqrt(parameter(c, "running_var") + c.widened("eps"))});
+    }
+    for (int i = static_cast<int>(results.size()); i < std::ssize(c.node.results); ++i) {
+      results.push_back(c.full(c.shape(i), 0, c.dtype(i)));
+    }
     if (!returns_updates) return results;
     return concatenated(slice_of(results, 0, 3), {c.tensor("running_mean"), c.tensor("running_var")});
   }
