@@ -91,7 +91,7 @@ def measure(name: str) -> dict[str, str]:
     for inputs in itertools.islice(itertools.cycle(changing), CHANGING_CALLS):
         compiled(*inputs)
     growth = (f"{(after - earlier) / MEGABYTE:.1f}" for earlier, after in zip(settled, memory_in_use(), strict=True))
-    found[f"Growth over {CHANGING_CALLS:,} such calls, GPU / host (MB)"] = " / ".join(growth)
+    found[f"Growth over {CHANGING_CALLS:,} calls with new sizes, GPU / host (MB)"] = " / ".join(growth)
     return found
 
 
