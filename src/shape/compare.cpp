@@ -10,8 +10,6 @@ namespace {
 using namespace polynomial;
 using Kind = Sym::Kind;
 
-std::optional<Sym> bound(Sym expression, bool upper);
-
 std::optional<Sym> numeric_bound(Sym expression, bool upper) {
   // Larger bounds prove nothing useful, and could overflow once multiplied.
   constexpr int64_t kLargest = int64_t{1} << 32;
@@ -62,20 +60,6 @@ std::optional<Sym> monomial_bound(Sym monomial, bool upper) {
   return product;
 }
 
-// A bound in terms of sizes alone.
-std::optional<Sym> bound(Sym expression, bool upper) {
-  if (!expression.varies()) return expression;
-  Sym total = 0;
-  for (const auto& [varying, coefficient] : group_by_varying(expression)) {
-    const bool grows = varying == 1 || proves_non_negative(coefficient);
-    if (!grows && !proves_non_negative(-coefficient)) return numeric_bound(expression, upper);
-    const auto limit = monomial_bound(varying, upper == grows);
-    if (!limit) return std::nullopt;
-    total = total + coefficient * *limit;
-  }
-  return total;
-}
-
 // Relates a minimum, maximum, quotient or remainder of sizes to its operands.
 bool proves_by_cases(Sym expression, int depth) {
   if (expression.range().lo >= 0) return true;
@@ -124,6 +108,19 @@ bool at_most(Sym a, Sym b) {
 }
 
 }  // namespace
+
+std::optional<Sym> polynomial::bound(Sym expression, bool upper) {
+  if (!expression.varies()) return expression;
+  Sym total = 0;
+  for (const auto& [varying, coefficient] : group_by_varying(expression)) {
+    const bool grows = varying == 1 || proves_non_negative(coefficient);
+    if (!grows && !proves_non_negative(-coefficient)) return numeric_bound(expression, upper);
+    const auto limit = monomial_bound(varying, upper == grows);
+    if (!limit) return std::nullopt;
+    total = total + coefficient * *limit;
+  }
+  return total;
+}
 
 bool polynomial::proves_non_negative(Sym expression) {
   if (expression.range().lo >= 0) return true;

@@ -28,6 +28,8 @@ std::vector<Group> group_by_varying(Sym expression);
 // The polynomial that multiplies `factor` in the expression.
 Sym coefficient_of(Sym expression, Sym factor);
 std::optional<Sym> divide_exactly(Sym dividend, Sym divisor);
+// An upper or a lower bound in terms of sizes alone.
+std::optional<Sym> bound(Sym expression, bool upper);
 bool proves_non_negative(Sym expression);
 // A condition on sizes under which the expression lies strictly between -limit and limit.
 Sym magnitude_below(Sym expression, int64_t limit);
