@@ -5,17 +5,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import UnsupportedOperatorError
-from torch_kiln._graphs import value_of
 from torch_kiln._sizes import expression_of
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -64,28 +60,6 @@ def read_guards(program: ExportedProgram, names: list[str], arguments: list[Any]
         except (LookupError, SyntaxError, TypeError) as error:
             raise UnsupportedOperatorError(f"Kiln cannot read the program's guard {line}") from error
     return guards
-
-
-def attention_backend_guards(graph: Graph) -> Iterator[Any]:
-    """On CUDA, causal attention compares its two lengths to choose one of PyTorch's kernels, which all agree.
-
-    Such a guard is told from a branch of the model's own by where it arose.
-    """
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default):
-        query, key = (value_of(tensor) for tensor in node.args[:2])
-        shape_env = query.fake_mode.shape_env
-        lengths = [expression_of(tensor.shape[-2]) for tensor in (query, key)]
-        spellings = (sympy.Ne(*lengths), sympy.Ne(*reversed(lengths)))
-        for guard in shape_env.guards:
-            place = guard.sloc.framework_loc
-            if (
-                isinstance(guard.expr, sympy.Ne)
-                and shape_env.replace(guard.expr) in spellings
-                and hasattr(place, "lineno")
-            ):
-                in_call = f'"{place.filename}", line {place.lineno},' in (node.stack_trace or "")
-                if in_call or Path(place.filename).is_relative_to(Path(torch.__file__).parent):
-                    yield from spellings
 
 
 def _paths(names: list[str], arguments: list[Any]) -> Iterator[tuple[str, Any]]:
