@@ -53,10 +53,12 @@ Tensors group_norm(const Call& c) {
   return {affine(c, values.reshape(x.shape()), 1), mean.without(axes), inverse_deviation.without(axes)};
 }
 
+Tensor running_inverse_deviation(const Call& c) { return 1 / sqrt(parameter(c, "running_var") + c.widened("eps")); }
+
 // The arithmetic on channels comes first, so that the optimizer can fold it into a convolution's weights.
 Tensor with_running_statistics(const Call& c) {
   const Tensor x = c.widened();
-  Tensor scale = 1 / sqrt(parameter(c, "running_var") + c.widened("eps"));
+  Tensor scale = running_inverse_deviation(c);
   if (const Tensor weight = parameter(c, "weight")) scale = scale * weight;
   Tensor shift = -parameter(c, "running_mean") * scale;
   if (const Tensor bias = parameter(c, "bias")) shift = shift + bias;
@@ -70,7 +72,7 @@ Tensors batch_norm(const Call& c) {
     // PyTorch returns the statistics that it used on the GPU, and empty tensors on the CPU.
     const Tensor mean = parameter(c, "running_mean");
     if (std::ssize(c.node.results) > 1 && c.shape(1) == mean.shape()) {
-      results.insert(results.end(), {mean, 1 / sqrt(parameter(c, "running_var") + c.widened("eps"))});
+      results.insert(results.end(), {mean, running_inverse_deviation(c)});
     }
     for (int i = static_cast<int>(results.size()); i < std::ssize(c.node.results); ++i) {
       results.push_back(c.full(c.shape(i), 0, c.dtype(i)));
