@@ -24,7 +24,7 @@ from torch_kiln._selection import Selection
 from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
 from torch_kiln._shape_rules import exact_shape_rules, with_true_results
-from torch_kiln._tidy import tidy
+from torch_kiln._tidy import remove_unread_draws, tidy
 
 LoweringPass = Callable[[GraphModule, CompilationSettings], GraphModule]
 
@@ -72,6 +72,7 @@ class Lowering:
         program.updated += [node.meta[SOURCE] for node in written]
         for lowering_pass in USER_PASSES:
             self._apply(lowering_pass)
+        remove_unread_draws(program.graph)
         self.simplify(program.graph)
         _make_outputs_fresh(program.graph)
         return views

@@ -44,6 +44,16 @@ def tidy(graph: Graph, mode: FakeTensorMode) -> None:
             _open(node, _with_explicit_casts(node, mode), node.args[5:], mode)
 
 
+def remove_unread_draws(graph: Graph) -> None:
+    """LayerDrop draws a number even in evaluation. Such a draw matters only to a later one that is read."""
+    graphs.remove_dead_nodes(graph)
+    for node in reversed(graph.nodes):
+        if graphs.is_random(node) and not node.users:
+            graph.erase_node(node)
+        elif graphs.is_random(node) or SUBGRAPH in node.meta:
+            return
+
+
 def _subgraph(holder: Any) -> Graph:
     graph: Graph = holder.meta[SUBGRAPH]
     return graph
