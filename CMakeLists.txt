@@ -51,7 +51,7 @@ endfunction()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(kiln STATIC ${sources})
 embed_kernel_library(kiln "${PROJECT_SOURCE_DIR}/src")
-target_include_directories(kiln PUBLIC src)
+target_include_directories(kiln PUBLIC include src)
 target_link_libraries(kiln PUBLIC kiln_third_party PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
@@ -61,7 +61,7 @@ if(bindings)
   target_link_libraries(_core PRIVATE kiln)
   install(TARGETS _core LIBRARY DESTINATION torch_kiln)
   # For converters that users write in C++.
-  install(DIRECTORY src/aten src/network src/shape src/support "${FMT_INCLUDE}/fmt"
+  install(DIRECTORY include/kiln src/aten src/network src/shape src/support "${FMT_INCLUDE}/fmt"
           DESTINATION torch_kiln/include FILES_MATCHING PATTERN "*.h")
   install(FILES src/convert/registry.h DESTINATION torch_kiln/include/convert)
 endif()

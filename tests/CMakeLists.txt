@@ -8,7 +8,7 @@ target_link_libraries(kiln_simulator PRIVATE kiln)
 
 # A user's library takes Kiln's code from the Python module that loads it, so it links to nothing.
 add_library(example_converter MODULE ../examples/converter.cpp)
-target_include_directories(example_converter PRIVATE ../src)
+target_include_directories(example_converter PRIVATE ../include ../src)
 target_link_libraries(example_converter PRIVATE kiln_third_party)
 
 if(KILN_CPP_TESTS)

@@ -39,6 +39,10 @@ void bind_options(nb::module_& module) {
       .def_rw("gpu_architecture", &Options::gpu_architecture)
       .def_rw("min_block_size", &Options::min_block_size)
       .def_rw("assume_dynamic_shape_support", &Options::assume_dynamic_shape_support)
+      .def_rw("engine_cache_dir", &Options::engine_cache_dir)
+      .def_rw("engine_cache_size", &Options::engine_cache_size)
+      .def_rw("cache_built_engines", &Options::cache_built_engines)
+      .def_rw("reuse_cached_engines", &Options::reuse_cached_engines)
       .def_rw("simulator", &Options::simulator)
       .def_rw("separate_buffers", &Options::separate_buffers);
 }

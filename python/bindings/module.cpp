@@ -22,6 +22,7 @@ void bind_faults(nb::module_& module) {
       .value("UNSUPPORTED", Fault::Unsupported)
       .value("ENVIRONMENT", Fault::Environment)
       .value("OUT_OF_MEMORY", Fault::OutOfMemory)
+      .value("FILE", Fault::File)
       .value("INTERNAL", Fault::Internal);
   nb::register_exception_translator(translate_error);
 }

@@ -33,6 +33,10 @@ class OutOfMemoryError(Error, torch.OutOfMemoryError):
     """The device has no room."""
 
 
+class FileError(Error):
+    """A file cannot be read or written, or is damaged, foreign or too new."""
+
+
 class InternalError(Error):
     """A bug in Kiln, or in a converter."""
 
@@ -44,5 +48,6 @@ BY_FAULT: dict[Fault, type[Error]] = {
     Fault.UNSUPPORTED: UnsupportedOperatorError,
     Fault.ENVIRONMENT: PlatformError,
     Fault.OUT_OF_MEMORY: OutOfMemoryError,
+    Fault.FILE: FileError,
     Fault.INTERNAL: InternalError,
 }

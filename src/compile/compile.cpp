@@ -71,7 +71,7 @@ std::shared_ptr<Engine> compile(const Network& network, std::span<const TensorVi
   std::vector<plan::Kernel> runtime_kernels = backend->runtime_kernels();
   std::vector<plan::Kernel*> kernels = plans.kernels();
   for (plan::Kernel& kernel : runtime_kernels) kernels.push_back(&kernel);
-  compile_kernels(kernels, compiler);
+  compile_kernels(kernels, compiler, options);
 
   const auto parts_of = [&](plan::Plan& plan, runtime::Arena own_weights) {
     return runtime::Parts{std::move(plan), runtime_kernels, std::move(own_weights), options.defer_input_checks,

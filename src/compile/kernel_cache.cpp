@@ -25,9 +25,14 @@ std::string header_of(std::string_view key, std::string_view binary) {
   return text("{:016x} {:016x}\n", key.size(), std::hash<std::string_view>()(binary));
 }
 
-fs::path from_environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
+fs::path folder_of(const Options& options) {
+  if (!options.reuse_cached_engines && !options.cache_built_engines) return {};
+  if (!options.engine_cache_dir.empty()) return fs::path(options.engine_cache_dir) / "kernels";
+  for (const auto& [variable, below] :
+       {std::pair{"KILN_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "kiln/kernels"}, {"HOME", ".cache/kiln/kernels"}}) {
+    if (const char* root = std::getenv(variable); root != nullptr && *root != '\0') return fs::path(root) / below;
+  }
+  return {};
 }
 
 }  // namespace
@@ -43,13 +48,12 @@ KernelCache::KernelCache(const fs::path& folder, uintmax_t max_bytes) : max_byte
   }
 }
 
-KernelCache KernelCache::of_user() {
-  constexpr uintmax_t kMaxBytes = uintmax_t{1} << 30;
-  for (const auto& [variable, below] :
-       {std::pair{"KILN_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "kiln/kernels"}, {"HOME", ".cache/kiln/kernels"}}) {
-    if (const fs::path root = from_environment(variable); !root.empty()) return {root / below, kMaxBytes};
+KernelCache::KernelCache(const Options& options) : KernelCache(folder_of(options), options.engine_cache_size) {
+  if (options.engine_cache_size < 0) {
+    fail(Fault::Input, "engine_cache_size is a number of bytes, and cannot be {}", options.engine_cache_size);
   }
-  return {{}, 0};
+  reads_ = options.reuse_cached_engines;
+  writes_ = options.cache_built_engines;
 }
 
 fs::path KernelCache::entry_of(const std::string& key) const {
@@ -58,7 +62,7 @@ fs::path KernelCache::entry_of(const std::string& key) const {
 }
 
 std::optional<std::string> KernelCache::find(const std::string& key) const {
-  if (folder_.empty()) return std::nullopt;
+  if (folder_.empty() || !reads_) return std::nullopt;
   const fs::path entry = entry_of(key);
   const auto content = read_file(entry);
   const size_t start = header_of({}, {}).size() + key.size();
@@ -71,7 +75,7 @@ std::optional<std::string> KernelCache::find(const std::string& key) const {
 }
 
 void KernelCache::store(const std::string& key, const std::string& binary) const {
-  if (folder_.empty()) return;
+  if (folder_.empty() || !writes_) return;
   const fs::path entry = entry_of(key);
   try {
     create_directory(entry.parent_path());

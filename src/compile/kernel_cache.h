@@ -5,14 +5,16 @@
 #include <optional>
 #include <string>
 
+#include "compile/options.h"
+
 namespace kiln {
 
 class KernelCache {
  public:
   // Binaries are code, so a folder that another user could write to is not used.
   KernelCache(const std::filesystem::path& folder, uintmax_t max_bytes);
-  // 1 GiB, under $KILN_CACHE_DIR, $XDG_CACHE_HOME/kiln or ~/.cache/kiln.
-  static KernelCache of_user();
+  // Under the options' folder, or else $KILN_CACHE_DIR, $XDG_CACHE_HOME/kiln or ~/.cache/kiln.
+  explicit KernelCache(const Options& options);
 
   std::optional<std::string> find(const std::string& key) const;
   void store(const std::string& key, const std::string& binary) const;
@@ -23,6 +25,8 @@ class KernelCache {
 
   std::filesystem::path folder_;  // Empty when the cache is not used.
   uintmax_t max_bytes_;
+  bool reads_ = true;
+  bool writes_ = true;
 };
 
 }  // namespace kiln

@@ -25,14 +25,14 @@ std::vector<plan::Kernel*> kernels_of(plan::Plan& plan) {
   return kernels;
 }
 
-void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler) {
+void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler, const Options& options) {
   std::map<std::string, std::vector<plan::Kernel*>> by_key;
   for (plan::Kernel* kernel : kernels) {
     by_key[text("{}\n{}\n{}", compiler.identity, kernel->name, kernel->source)].push_back(kernel);
   }
   const auto jobs = mapped(by_key, [](const auto& job) { return &job; });
 
-  const KernelCache cache = KernelCache::of_user();
+  const KernelCache cache(options);
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t job = next++; job < jobs.size(); job = next++) {

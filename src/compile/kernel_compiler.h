@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 
+#include "compile/options.h"
 #include "plan/plan.h"
 
 namespace kiln {
@@ -24,6 +25,7 @@ KernelCompiler cuda_compiler(int architecture, const std::string& simulator = ""
 // Those of the plan and of its inner plans.
 std::vector<plan::Kernel*> kernels_of(plan::Plan& plan);
 // Fills in the binaries: each distinct source once, in parallel, through the disk cache.
-void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler);
+void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler,
+                     const Options& options = {});
 
 }  // namespace kiln

@@ -22,6 +22,12 @@ struct Options {
   // Treats every converter as able to take dynamic sizes.
   bool assume_dynamic_shape_support = false;
 
+  // The kernel cache: its folder (empty for the user's own), its bound in bytes, and whether it is written and read.
+  std::string engine_cache_dir;
+  int64_t engine_cache_size = int64_t{1} << 30;
+  bool cache_built_engines = true;
+  bool reuse_cached_engines = true;
+
   // For tests: a library that stands in for the CUDA driver, so that GPU kernels run on tensors in host memory.
   std::string simulator;
   // For tests: one poisoned allocation for each buffer, so that sanitizers see overruns.

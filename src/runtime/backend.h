@@ -21,6 +21,8 @@ class Backend {
   virtual ~Backend() = default;
   virtual Target target() const = 0;
   virtual Memory allocate(int64_t bytes) const = 0;
+  // From host memory, which is free again on return. The copy is ordered with the stream's work.
+  virtual void upload(std::byte* to, const void* from, int64_t bytes, void* stream) const = 0;
   // The kernels that the runtime itself launches, as source.
   virtual std::vector<plan::Kernel> runtime_kernels() const { return {}; }
   virtual std::shared_ptr<Engine> load(Parts parts) const = 0;

@@ -1,20 +1,22 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
+#include <memory>
+#include <vector>
 
 #include "support/device.h"
 #include "support/dtype.h"
 
 namespace kiln {
 
-// A caller's tensor. Strides count elements.
-struct TensorView {
-  void* data = nullptr;
-  DType dtype = DType::F32;
+// A row-major tensor that owns its memory, with its copies.
+struct OwnedTensor {
+  std::shared_ptr<std::byte> memory;
+  DType dtype = DType::U8;
   Device device;
-  std::span<const int64_t> shape;
-  std::span<const int64_t> strides;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;
+
+  TensorView view() const { return {memory.get(), dtype, device, shape, strides}; }
 };
 
 }  // namespace kiln

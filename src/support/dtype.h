@@ -6,9 +6,9 @@
 #include <string>
 #include <string_view>
 
-namespace kiln {
+#include "kiln/types.h"
 
-enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
+namespace kiln {
 
 constexpr int byte_size(DType type) { return std::array{1, 1, 1, 2, 4, 8, 2, 2, 4, 8}[static_cast<int>(type)]; }
 constexpr bool is_float(DType type) { return type >= DType::F16; }

@@ -89,6 +89,10 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes,
   return serve([&] { submit(stream, Fill{reinterpret_cast<void*>(address), value, bytes}); });
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return cuMemcpyDtoHAsync(reinterpret_cast<void*>(to), reinterpret_cast<CUdeviceptr>(from), bytes, stream);
+}
+
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return serve([&] {
     require_no_capture(stream);

@@ -189,6 +189,9 @@ class CpuBackend final : public Backend {
  public:
   Target target() const override { return {.processors = omp_get_max_threads()}; }
   Memory allocate(int64_t bytes) const override { return allocate_host(bytes); }
+  void upload(std::byte* to, const void* from, int64_t bytes, void* /*stream*/) const override {
+    std::memcpy(to, from, bytes);
+  }
   std::shared_ptr<Engine> load(Parts parts) const override {
     return make_engine(std::make_shared<CpuExecutable>(std::move(parts)));
   }

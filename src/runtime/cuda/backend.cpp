@@ -64,6 +64,12 @@ class GpuBackend final : public Backend {
 
   Target target() const override { return gpu_.target(); }
   Memory allocate(int64_t bytes) const override { return gpu_.allocate(bytes); }
+  void upload(std::byte* to, const void* from, int64_t bytes, void* stream) const override {
+    const Gpu::Scope scope(gpu_);
+    auto* const queue = static_cast<CUstream>(stream);
+    gpu_.check(gpu_.cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(to), from, bytes, queue), "copy to the GPU");
+    gpu_.check(gpu_.cuStreamSynchronize(queue), "copy to the GPU");
+  }
   std::vector<plan::Kernel> runtime_kernels() const override {
     return {{"kiln_strided_copy", text("#define MAX_RANK {}{}", StridedCopy::kMaxRank, kCopySource)},
             {"kiln_clock", std::string(kClockSource)}};

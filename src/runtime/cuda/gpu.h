@@ -30,6 +30,7 @@ struct Driver {
   KILN_IMPORT(cuMemFreeHost);
   KILN_IMPORT(cuMemsetD8Async);
   KILN_IMPORT(cuMemcpyDtoHAsync);
+  KILN_IMPORT(cuMemcpyHtoDAsync);
 
   KILN_IMPORT(cuModuleLoadData);
   KILN_IMPORT(cuModuleUnload);
