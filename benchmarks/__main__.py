@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.catalog import CATALOG
 from benchmarks.contenders import CONTENDERS
 from benchmarks.report import Finding, report
 from benchmarks.worker import serve
@@ -26,7 +27,7 @@ def parse_options() -> argparse.Namespace:
     peers = [name for name in CONTENDERS if name != "kiln"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add("workloads", nargs="*", help=f"any of {', '.join(CATALOG)} (default: the first {len(WORKLOADS)})")
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float16", "bfloat16", "float32"], help="default: float16 on cuda, float32 on cpu")
     add("--peers", nargs="*", choices=peers, help="default: graph on cuda, and eager")
@@ -39,7 +40,7 @@ def parse_options() -> argparse.Namespace:
     add("--timeout", type=float, default=1800, help="seconds that a process may take to prepare, and again to time")
     add("--json", type=Path, help="a file for all findings, with every step of the breakdown")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    if unknown := set(options.workloads) - set(CATALOG):
         parser.error(f"no workload is named {', '.join(unknown)}")
     on_gpu = options.device == "cuda"
     options.workloads = options.workloads or list(WORKLOADS)

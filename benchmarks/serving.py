@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 
 import torch_kiln
+from benchmarks.catalog import build
 from benchmarks.contenders import Function, Inputs
 from benchmarks.report import table
 from benchmarks.worker import median_microseconds
-from benchmarks.workloads import WORKLOADS, Size, build, place
+from benchmarks.workloads import WORKLOADS, Size, place
 
 CHANGING_SETS = 128
 CHANGING_CALLS = 10_000

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from benchmarks.accuracy import share_of_allowed_error
+from benchmarks.catalog import build
 from benchmarks.contenders import CONTENDERS, Function, Inputs
-from benchmarks.workloads import Size, build, place
+from benchmarks.workloads import Size, place
 
 INPUT_SETS = 4
 CHANGING_INPUT_SETS = 48

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.accuracy import share_of_allowed_error
-from benchmarks.workloads import build
+from benchmarks.catalog import build
 
 
 def test_half_precision_may_have_twice_the_error_of_eager():

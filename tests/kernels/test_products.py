@@ -163,7 +163,7 @@ def test_attention_with_every_kind_of_mask(target, dtype):
         shapes = ((batch, 4, queries, 24), (batch, 2, keys, 24), (batch, 2, keys, 40))
         return *map(torch.randn, shapes), padding, torch.randn(queries, keys)
 
-    sizes = [(2, 5, 7), (1, 1, 1), (3, 1, 450), (2, 75, 160)] + [(70, 40, 90), (50, 301, 700)] * (
+    sizes = [(2, 5, 7), (1, 2, 1), (3, 1, 450), (2, 75, 160)] + [(70, 40, 90), (50, 301, 700)] * (
         target.device == "cuda"
     )
     runs = [make(*size) for size in sizes]
