@@ -1,6 +1,7 @@
 """Kiln compiles PyTorch models into inference engines."""
 
-from torch_kiln import dynamo
+from torch_kiln import dynamo, logging, runtime
+from torch_kiln._backend import offer_names
 from torch_kiln._compile import compile_module as compile  # noqa: A004
 from torch_kiln._converters import (
     ConverterPriority,
@@ -10,6 +11,8 @@ from torch_kiln._converters import (
     lowering_pass,
     unregister,
 )
+from torch_kiln._device import Device, set_device
+from torch_kiln._enums import DeviceType, EngineCapability, Platform, dtype, memory_format
 from torch_kiln._errors import (
     Error,
     IndexOutOfRangeError,
@@ -22,24 +25,37 @@ from torch_kiln._errors import (
 )
 from torch_kiln._input import Input
 from torch_kiln._module import CompiledModule
+from torch_kiln._mutable import MutableTorchTensorRTModule
+
+offer_names()
 
 __all__ = [
     "CompiledModule",
     "ConverterPriority",
+    "Device",
+    "DeviceType",
+    "EngineCapability",
     "Error",
     "IndexOutOfRangeError",
     "Input",
     "InputError",
     "InternalError",
     "ModelAssertionError",
+    "MutableTorchTensorRTModule",
     "OutOfMemoryError",
+    "Platform",
     "PlatformError",
     "UnsupportedOperatorError",
     "compile",
     "converter",
     "decomposition",
+    "dtype",
     "dynamo",
     "load_converters",
+    "logging",
     "lowering_pass",
+    "memory_format",
+    "runtime",
+    "set_device",
     "unregister",
 ]

@@ -1,45 +1,73 @@
 """The entry points."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from logging import DEBUG
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from torch_kiln import logging
 from torch_kiln._build import Build, assemble
 from torch_kiln._errors import InputError
 from torch_kiln._module import CompiledModule
-from torch_kiln._program import from_exported
+from torch_kiln._program import Program, from_exported
+from torch_kiln._report import report
 from torch_kiln._settings import parse_settings
-from torch_kiln._trace import Tracer, dimensions_of, gather_inputs, tune_for
+from torch_kiln._trace import Dimension, Tracer, dimensions_of, gather_inputs, size_at, tune_for
 from torch_kiln._variants import chooser, cover
+
+IRS = ("default", "dynamo", "torch_compile", "ts", "torchscript", "fx")
 
 
 def compile_module(
     module: Callable[..., Any] | ExportedProgram,
+    ir: Any = "default",
     inputs: Any = None,
-    *,
     arg_inputs: Any = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
+    enabled_precisions: Any = None,
     **keywords: Any,
-) -> torch.nn.Module:
-    """Compiles a module or a function for inference.
+) -> Any:
+    """Compiles a module, a function, TorchScript or an exported program for inference.
 
-    The inputs mirror the arguments of a call, with an example or an `Input` in the place of each tensor.
+    The inputs mirror the arguments of a call, with an example or an `Input` in the place of each tensor. They may also
+    come second, in the place of `ir`, of which only "torch_compile" takes another way than the rest.
     """
+    if not isinstance(ir, str) and inputs is None:
+        ir, inputs = "default", ir
+    if not isinstance(ir, str) or ir not in IRS:
+        raise InputError(f"ir is one of {', '.join(IRS)}, and got {ir!r}")
+    keywords["enabled_precisions"] = enabled_precisions
+    if ir == "torch_compile":
+        return _through_dynamo(module, keywords)
     if isinstance(module, ExportedProgram):
         return compile_exported(module, inputs, arg_inputs=arg_inputs, kwarg_inputs=kwarg_inputs, **keywords)
+    inputs = keywords.pop("input_signature", None) if inputs is None else inputs
     if inputs is None and arg_inputs is None and kwarg_inputs is None:
         raise InputError("compile needs inputs: an example tensor or a torch_kiln.Input for each argument")
-    settings = parse_settings(keywords)
-    tracer = Tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs))
+    start, settings = time.perf_counter(), parse_settings(keywords)
+    tracer = Tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs), settings.device)
     variants = cover(tracer, settings)
-    assemblies = assemble([variant.build for variant in variants])
-    if settings.dryrun:
-        return tracer.module
-    runners = [assembly.runner for assembly in assemblies]
-    return CompiledModule(assemblies, chooser(variants, runners, tracer.dimensions) if len(variants) > 1 else None)
+    choose = functools.partial(chooser, variants, dimensions=tracer.dimensions)
+    compiled = finish([variant.build for variant in variants], start, choose)
+    if compiled is None:
+        return module if isinstance(module, torch.nn.Module) else tracer.module
+    if settings.offload_module_to_cpu and isinstance(module, torch.nn.Module):
+        module.cpu()
+    return compiled
+
+
+def _through_dynamo(module: Any, keywords: dict[str, Any]) -> Any:
+    dynamic = keywords.pop("dynamic", False)
+    parse_settings(keywords)  # Dynamo would report a bad one only at the first call.
+    model = module.module() if isinstance(module, ExportedProgram) else module
+    return torch.compile(model, backend="kiln", dynamic=dynamic, options=keywords)
 
 
 def compile_exported(
@@ -49,17 +77,67 @@ def compile_exported(
     arg_inputs: Any = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
     **keywords: Any,
-) -> torch.nn.Module:
+) -> Any:
     """Compiles an exported program, for all the sizes that it was exported for. An `Input` names the usual ones."""
     if not isinstance(exported_program, ExportedProgram):
         raise TypeError(f"dynamo.compile takes an ExportedProgram, not a {type(exported_program)}: use compile")
-    settings = parse_settings(keywords)
+    start, settings = time.perf_counter(), parse_settings(keywords)
     program = from_exported(exported_program)
-    leaves = pytree.tree_leaves(gather_inputs(inputs, arg_inputs, kwarg_inputs))
+    leaves = _in_order(exported_program, *gather_inputs(inputs, arg_inputs, kwarg_inputs))
     if len(leaves) == len(program.leaves):
-        tune_for(program, dimensions_of(leaves))
-    assemblies = assemble([Build(program, settings)])
-    return exported_program.module() if settings.dryrun else CompiledModule(assemblies)
+        tune_for(program, _fitting(program, dimensions_of(leaves)))
+    compiled = finish([Build(program, settings)], start)
+    if compiled is None:
+        return exported_program.module()
+    if settings.offload_module_to_cpu:
+        for parameter in exported_program.parameters():
+            parameter.data = parameter.data.cpu()
+    return compiled
+
+
+def _in_order(exported: ExportedProgram, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    names = exported.call_spec.in_spec.child(1).context
+    return pytree.tree_leaves((args, [kwargs[name] for name in names if name in kwargs]))
+
+
+def _fitting(program: Program, dimensions: list[Dimension]) -> list[Dimension]:
+    """Those that the program can vary."""
+    fitting = []
+    for each in dimensions:
+        name = program.leaves[each.leaf].name
+        try:
+            size = size_at(program, each)
+        except (AttributeError, IndexError):
+            raise InputError(f"the Input for {name} has a dimension {each.axis}, and the program's has none") from None
+        if isinstance(size, int):
+            problem = f"dimension {each.axis} of {name} has a range, but the program was exported for {size} alone"
+            warnings.warn(f"{problem}. Export with dynamic_shapes, or compile the module.", stacklevel=3)
+        else:
+            fitting.append(each)
+    return fitting
+
+
+def finish(builds: list[Build], start: float, choose: Callable[..., Any] | None = None) -> CompiledModule | None:
+    """Builds the variants of one model into a module. A dry run gives none."""
+    settings = builds[0].lowering.settings
+    is_too_quiet = settings.debug and not logging.LOGGER.isEnabledFor(DEBUG)
+    with logging.debug() if is_too_quiet else contextlib.nullcontext():
+        _log(builds)
+        assemblies = assemble(builds)
+        if settings.dryrun:
+            return None
+        runners = [assembly.runner for assembly in assemblies]
+        compiled = CompiledModule(assemblies, choose(runners) if choose and len(builds) > 1 else None)
+        logging.LOGGER.info("Compiled for %s in %.1f s.", builds[0].placement.device, time.perf_counter() - start)
+    return compiled
+
+
+def _log(builds: Sequence[Build]) -> None:
+    for build in builds:
+        if logging.LOGGER.isEnabledFor(DEBUG):
+            logging.LOGGER.debug("%s", report(build.divide()))
+        if logging.LOGGER.isEnabledFor(logging.GRAPHS):
+            logging.LOGGER.log(logging.GRAPHS, "%s", "\n\n".join([str(build.program.graph), *build.networks()]))
 
 
 def trace(
@@ -71,8 +149,7 @@ def trace(
     **keywords: Any,
 ) -> ExportedProgram:
     """Exports a module over the ranges of its inputs. Where it branches on a size, the program holds one side."""
-    parse_settings(keywords)  # None of them affects the trace.
-    tracer = Tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs))
+    tracer = Tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs), parse_settings(keywords).device)
     return tracer.export(tracer.usual_sizes())
 
 

@@ -40,6 +40,12 @@ def _bag_as(op: Any) -> Callable[..., Any]:
     return respelled
 
 
+def _attention_as_products(q: Any, k: Any, v: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=q.dtype).masked_fill(~attn_mask, -torch.inf)
+    return aten._scaled_dot_product_attention_math.default(q, k, v, attn_mask, *args, **kwargs)[0]
+
+
 _BAG_DEFAULTS = (False, 0, False, None, False)
 _BAGS = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
 _COMPOSITES = {
@@ -110,6 +116,10 @@ class Selection:
 
     def respell(self, graph: Graph) -> None:
         """Rewrites each node that the user has named under another spelling."""
+        if self._settings.decompose_attention:
+            for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+                if body := graphs.trace_call(_attention_as_products, node, self._mode):
+                    graphs.inline(node, body, node.all_input_nodes, keep_origins=False)
         for node in list(graph.nodes) if self._named else ():
             if self._named & _names_of(node.target):
                 continue

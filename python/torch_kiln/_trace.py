@@ -18,6 +18,7 @@ from torch_kiln._input import Input
 from torch_kiln._program import Program, from_exported
 from torch_kiln._shape_rules import exact_shape_rules
 from torch_kiln._sizes import expression_of
+from torch_kiln._torchscript import from_torchscript
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Dimension:
     low: int
     usual: int
     high: int
+    name: str | None = None  # Dimensions of one name have one size.
 
 
 class _Function(torch.nn.Module):
@@ -56,8 +58,14 @@ def gather_inputs(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] 
 
 def dimensions_of(leaves: Sequence[Any]) -> list[Dimension]:
     """The dimensions whose size may vary."""
+    ranges: dict[str, tuple[int, int, int]] = {}
+    for leaf in leaves:
+        for axis, name in leaf.shared_dims.items() if isinstance(leaf, Input) else ():
+            own = (leaf.min_shape[axis], leaf.opt_shape[axis], leaf.max_shape[axis])
+            if ranges.setdefault(name, own) != own:
+                raise InputError(f"the axes named {name!r} must have one (min, opt, max), not {ranges[name]} and {own}")
     return [
-        Dimension(position, axis, low, usual, high)
+        Dimension(position, axis, low, usual, high, leaf.shared_dims.get(axis))
         for position, leaf in enumerate(leaves)
         if isinstance(leaf, Input)
         for axis, (low, usual, high) in enumerate(zip(leaf.min_shape, leaf.opt_shape, leaf.max_shape, strict=True))
@@ -79,18 +87,20 @@ def tune_for(program: Program, dimensions: Sequence[Dimension]) -> None:
 class Tracer:
     """A module, with an example or an `Input` for each of its tensors."""
 
-    def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any]) -> None:
+    def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any], device: torch.device | None = None) -> None:
         model = getattr(model, "_orig_mod", model)
-        if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction) or not callable(model):
+        if not callable(model):
             raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not a {type(model)}")
         self.module = model if isinstance(model, torch.nn.Module) else _Function(inspect.unwrap(model, stop=_is_eager))
         self._leaves, self._structure = pytree.tree_flatten(inputs)
         self.dimensions = dimensions_of(self._leaves)
         examples = [leaf.device for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         held = [tensor.device for tensor in itertools.chain(self.module.parameters(), self.module.buffers())]
-        self._device = max(held or examples or [torch.device("cpu")], key=lambda each: each.type != "cpu")
+        self.device = max(held or examples or [_default_device(device)], key=lambda each: each.type != "cpu")
         # A model may want some of its inputs on the CPU.
-        self._moves_examples = self._device not in examples
+        self._moves_examples = self.device not in examples
+        if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            self.module = from_torchscript(model, *self._structure.unflatten(self._examples(self.usual_sizes())))
 
     def usual_sizes(self) -> list[int]:
         """PyTorch cannot tell a dimension of size 1 from one that broadcasts, so these are 2 or more."""
@@ -98,7 +108,7 @@ class Tracer:
 
     def export(self, sizes: Sequence[int]) -> ExportedProgram:
         """Traces at these sizes of the dimensions. Those of 0 or 1 are fixed, and the others stay symbolic."""
-        leaves = [self._example(position, sizes) for position in range(len(self._leaves))]
+        leaves = self._examples(sizes)
         ranges: dict[int, dict[int, Any]] = {}
         for each, size in zip(self.dimensions, sizes, strict=True):
             if size > 1:
@@ -111,9 +121,13 @@ class Tracer:
         def state_ranges(_module: Any, *inputs: Any) -> None:
             """Export itself applies them only once the trace is over."""
             traced = pytree.tree_leaves(inputs)
+            named: dict[str, Any] = {}
             for each in self.dimensions:
-                torch._check(traced[each.leaf].shape[each.axis] >= each.low)
-                torch._check(traced[each.leaf].shape[each.axis] <= each.high)
+                size = traced[each.leaf].shape[each.axis]
+                torch._check(size >= each.low)
+                torch._check(size <= each.high)
+                if each.name is not None:
+                    torch._check(size == named.setdefault(each.name, size))
 
         with (
             torch.no_grad(),
@@ -137,16 +151,25 @@ class Tracer:
                 parameter.position = positional.index(parameter.name)
         return program
 
+    def _examples(self, sizes: Sequence[int]) -> list[Any]:
+        return [self._example(position, sizes) for position in range(len(self._leaves))]
+
     def _example(self, position: int, sizes: Sequence[int]) -> Any:
         leaf = self._leaves[position]
         if isinstance(leaf, Input):
             chosen = {d.axis: size for d, size in zip(self.dimensions, sizes, strict=True) if d.leaf == position}
             shape = [chosen.get(axis, size) for axis, size in enumerate(leaf.opt_shape)]
-            return torch.empty(shape, dtype=leaf.dtype, device=self._device, memory_format=leaf.format)
+            return leaf._empty(shape, self.device)
         if isinstance(leaf, torch.Tensor):
             # Export would take one tensor that is given twice for one input.
-            return leaf.detach().to(self._device if self._moves_examples else leaf.device, copy=True)
+            return leaf.detach().to(self.device if self._moves_examples else leaf.device, copy=True)
         return leaf
+
+
+def _default_device(wanted: torch.device | None) -> torch.device:
+    """For a model without weights, whose inputs are all described."""
+    on_gpu = torch.cuda.is_available() and (wanted is None or wanted.type == "cuda")
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 @contextlib.contextmanager
