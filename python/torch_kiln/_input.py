@@ -56,6 +56,8 @@ class Input:
             self.min_shape = self.opt_shape = self.max_shape = tuple(torch_tensor.shape)
         if dtype is None or dtype is enums.dtype.unknown:
             dtype = torch.float32 if torch_tensor is None else torch_tensor.dtype
+        if not isinstance(dtype, torch.dtype) and enums.dtype.try_from(dtype) is None:
+            raise InputError(f"an Input's dtype is one of PyTorch, NumPy or torch_kiln.dtype, and got {dtype!r}")
         self._dtype = enums.torch_dtype(dtype)
         self.format = enums.memory_format._from(format)
         if _RANK_OF_FORMAT.get(self.format.to(torch.memory_format), len(self.opt_shape)) != len(self.opt_shape):

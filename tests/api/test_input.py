@@ -91,7 +91,7 @@ def test_examples_follow_the_description():
         ({"profiles": [ROWS, dict.fromkeys(ROWS, (1,))]}, "one rank"),
         ({"shape": (2.5,)}, "sequence of integers"),
         ({"shape": (-1, 3)}, "0 <= min"),
-        ({"shape": (2,), "dtype": "float16"}, "no dtype"),
+        ({"shape": (2,), "dtype": "float16"}, "dtype is one of PyTorch"),
         ({"shape": (2,), "format": torch.channels_last}, "needs rank 4"),
         ({"shape": (2,), "format": memory_format.chw4}, "chw4 has no counterpart"),
         ({"shape": (2,), "tensor_domain": (1, 1)}, "low < high"),
