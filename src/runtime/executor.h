@@ -29,6 +29,8 @@ class Executor : public Context {
  public:
   // Whether a call on this stream would have to wait for the context's earlier work on another.
   virtual bool would_stall(void* /*stream*/) const { return false; }
+  // Whether a caller's graph may still use its memory.
+  virtual bool serves_a_capture() const { return false; }
 
  protected:
   // What fresh buffers hold under separate_buffers: NaN, or -1.

@@ -80,6 +80,10 @@ class GpuExecutor final : public Executor {
     return gpu_.cuEventQuery(finished_.get()) == CUDA_ERROR_NOT_READY;
   }
 
+  bool serves_a_capture() const override {
+    return std::ranges::any_of(captured_, [](const Captured& captured) { return !captured.graph_lives.expired(); });
+  }
+
  private:
   // A caller's graph can be replayed at any time, so it has an arena and a status to itself for as long as it lives.
   struct Captured {
