@@ -37,6 +37,8 @@ void bind_options(nb::module_& module) {
       .def_rw("_convolution_tf32", &Options::convolution_tf32)
       .def_rw("defer_input_checks", &Options::defer_input_checks)
       .def_rw("gpu_architecture", &Options::gpu_architecture)
+      .def_rw("optimization_level", &Options::optimization_level)
+      .def_rw("workspace_size", &Options::workspace_size)
       .def_rw("min_block_size", &Options::min_block_size)
       .def_rw("assume_dynamic_shape_support", &Options::assume_dynamic_shape_support)
       .def_rw("engine_cache_dir", &Options::engine_cache_dir)

@@ -8,7 +8,8 @@
 namespace kiln {
 namespace {
 
-std::shared_ptr<plan::Plan> generate_inner(const Network& network, const Target& target) {
+std::shared_ptr<plan::Plan> generate_inner(const Network& network, Target target) {
+  target.tunes = false;
   return std::make_shared<plan::Plan>(generate(legalize(network, target), target));
 }
 
@@ -49,7 +50,8 @@ plan::Step emit_opaque(PlanWriter& writer, const Task& task, const Opaque& call)
 
 }  // namespace
 
-plan::Plan generate(const Network& network, const Target& target) {
+plan::Plan generate(const Network& network, Target target) {
+  target.tunes &= !network.runs_once;
   const Schedule scheduled = schedule(network, target);
   const auto& launches = scheduled.launches;
   std::vector<size_t> last_use(scheduled.buffers.size());

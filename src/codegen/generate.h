@@ -7,6 +7,6 @@
 namespace kiln {
 
 // Schedules a legalized network and emits its kernels as source, each distinct one once. Compiles nothing.
-plan::Plan generate(const Network& network, const Target& target);
+plan::Plan generate(const Network& network, Target target);
 
 }  // namespace kiln

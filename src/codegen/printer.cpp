@@ -163,7 +163,7 @@ std::string Printer::atom(Sym expression) {
 
 std::string Printer::index(Sym expression) {
   if (const auto number = expression.constant()) {
-    if (passes_numbers_) return argument(expression);
+    if (passes_numbers_ || expression == passed_number_) return argument(expression);
     if (narrow_) assume(std::abs(*number) < kNarrowLimit);
     return *number == INT64_MIN ? literal_text({.integer = *number}, DType::I64) : text("{}", *number);
   }

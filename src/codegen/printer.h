@@ -32,6 +32,9 @@ class Printer {
   // Prints with integers as arguments, for code that tasks of different fixed sizes should share.
   void with_numbers_as_arguments(const std::function<void()>& body);
 
+  // The same for one integer, wherever it occurs from now on.
+  void pass_as_argument(Sym number) { passed_number_ = number; }
+
   // Returns a function whose statements `body` prints. One that evaluates a check must not return early.
   std::string function(std::string_view signature, const std::function<void()>& body);
   template <class... Args>
@@ -96,6 +99,7 @@ class Printer {
   bool narrow_;
   Shortcut shortcut_ = nullptr;
   bool passes_numbers_ = false;
+  std::optional<Sym> passed_number_;
   Sym assumptions_ = 1;
   std::vector<plan::Argument> arguments_;
   std::vector<std::pair<plan::Argument, std::string>> uses_;

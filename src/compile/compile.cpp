@@ -2,6 +2,7 @@
 
 #include "codegen/generate.h"
 #include "compile/kernel_compiler.h"
+#include "compile/tuner.h"
 #include "optimize/optimize.h"
 #include "runtime/backend.h"
 #include "support/containers.h"
@@ -31,6 +32,15 @@ Target configured(Target target, const Options& options) {
   target.matmul_tf32 = options.matmul_tf32;
   target.convolution_tf32 = options.convolution_tf32;
   target.separate_buffers = options.separate_buffers;
+  if (options.optimization_level < 0 || options.optimization_level > kHighestLevel) {
+    fail(Fault::Input, "optimization_level is {}, but it must lie in [0, {}]", options.optimization_level,
+         kHighestLevel);
+  }
+  if (options.workspace_size < 0)
+    fail(Fault::Input, "workspace_size is {}, but it must not be negative", options.workspace_size);
+  target.optimization_level = options.optimization_level;
+  target.tunes = options.optimization_level >= kDefaultLevel;
+  target.workspace_bytes = options.workspace_size;
   const int wanted = options.gpu_architecture;
   if (!target.is_cuda() || wanted == 0 || wanted == target.architecture) return target;
   if (wanted < kOldestArchitecture || (target.real_gpu && wanted > target.architecture)) {
@@ -67,6 +77,7 @@ std::shared_ptr<Engine> compile(const Network& network, std::span<const TensorVi
   const KernelCompiler compiler = on_cpu ? cpu_compiler() : cuda_compiler(machine.architecture, options.simulator);
 
   Plans plans = make_plans(network, configured(machine, options));
+  tune(plans.main, *backend, compiler, options);
 
   std::vector<plan::Kernel> runtime_kernels = backend->runtime_kernels();
   std::vector<plan::Kernel*> kernels = plans.kernels();
@@ -87,7 +98,8 @@ std::vector<plan::Kernel> compile_kernels_for_gpu(const Network& network, int ar
                                      .processors = 132,
                                      .architecture = architecture,
                                      .shared_bytes = architecture == 90 ? kHopperSharedBytes : kCommonSharedBytes,
-                                     .real_gpu = true});
+                                     .real_gpu = true,
+                                     .convolution_tf32 = true});
   compile_kernels(plans.kernels(), cuda_compiler(architecture));
   return mapped(plans.kernels(), [](const plan::Kernel* kernel) { return *kernel; });
 }

@@ -8,6 +8,7 @@
 
 #include "compile/kernel_cache.h"
 #include "support/containers.h"
+#include "support/progress.h"
 
 namespace kiln {
 
@@ -28,21 +29,33 @@ std::vector<plan::Kernel*> kernels_of(plan::Plan& plan) {
 void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler, const Options& options) {
   std::map<std::string, std::vector<plan::Kernel*>> by_key;
   for (plan::Kernel* kernel : kernels) {
-    by_key[text("{}\n{}\n{}", compiler.identity, kernel->name, kernel->source)].push_back(kernel);
+    if (kernel->binary.empty())
+      by_key[text("{}\n{}\n{}", compiler.identity, kernel->name, kernel->source)].push_back(kernel);
   }
-  const auto jobs = mapped(by_key, [](const auto& job) { return &job; });
-
   const KernelCache cache(options);
+  const auto deliver = [](const std::vector<plan::Kernel*>& alike, const std::string& binary) {
+    for (plan::Kernel* kernel : alike) kernel->binary = binary;
+  };
+  std::vector<const decltype(by_key)::value_type*> jobs;
+  for (const auto& job : by_key) {
+    if (const auto binary = cache.find(job.first)) {
+      deliver(job.second, *binary);
+    } else {
+      jobs.push_back(&job);
+    }
+  }
+  // The longest first, so that the cores finish together.
+  std::ranges::stable_sort(jobs, std::greater(), [](const auto* job) { return job->first.size(); });
+
+  Progress progress("compiling kernels", jobs.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t job = next++; job < jobs.size(); job = next++) {
       const auto& [key, alike] = *jobs[job];
-      auto binary = cache.find(key);
-      if (!binary) {
-        binary = compiler.compile(*alike.front());
-        cache.store(key, *binary);
-      }
-      for (plan::Kernel* kernel : alike) kernel->binary = *binary;
+      const std::string binary = compiler.compile(*alike.front());
+      cache.store(key, binary);
+      deliver(alike, binary);
+      progress.advance();
     }
   };
   // Threads of our own, since OMP_NUM_THREADS is about inference.

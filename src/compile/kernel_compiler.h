@@ -24,7 +24,7 @@ KernelCompiler cuda_compiler(int architecture, const std::string& simulator = ""
 
 // Those of the plan and of its inner plans.
 std::vector<plan::Kernel*> kernels_of(plan::Plan& plan);
-// Fills in the binaries: each distinct source once, in parallel, through the disk cache.
+// Fills in the missing binaries: each distinct source once, in parallel, through the disk cache.
 void compile_kernels(std::span<plan::Kernel* const> kernels, const KernelCompiler& compiler,
                      const Options& options = {});
 

@@ -16,6 +16,10 @@ struct Options {
   bool defer_input_checks = false;
   // Emits the kernels of an older GPU (80 has no Hopper instruction). 0 means the device's own.
   int gpu_architecture = 0;
+  // From 0 to 5. Below 3, fewer kernels are built. From 3 up, more and more products are timed at their usual sizes.
+  int optimization_level = 3;
+  // The most scratch memory that a call into cuBLASLt or cuDNN may use, in bytes. 0 means 32 MiB and 512 MiB.
+  int64_t workspace_size = 0;
 
   // The fewest operators that earn an engine, where part of a program stays in PyTorch.
   int min_block_size = 1;

@@ -82,8 +82,10 @@ Value wide_scatter(Builder& net, const Node& node, std::vector<Value> x) {
 }
 
 bool has_attention_kernel(const Node& node, const Target& target) {
-  const auto fits = [](Sym width) { return width.constant() && width.hint() % 8 == 0 && width.hint() <= 256; };
-  return target.is_cuda() && is_half(node.dtype) && fits(node.operands[0]->shape[3]) && fits(node.shape[3]) &&
+  const auto fits = [&](Sym width) {
+    return width.constant() && width.hint() % 8 == 0 && width.hint() * byte_size(node.dtype) <= 512;
+  };
+  return target.has_tensor_cores_for(node.dtype) && fits(node.operands[0]->shape[3]) && fits(node.shape[3]) &&
          (node.shape[1] / node.operands[1]->shape[1]).constant();
 }
 

@@ -5,8 +5,8 @@
 namespace kiln {
 namespace {
 
-// Tensor cores are fed 16 bytes at a time.
-constexpr int kHalvesPerLoad = 8;
+// wgmma's weights load this many columns at a time.
+constexpr int kColumnGroup = 32;
 
 class OperandLayout {
  public:
@@ -15,11 +15,15 @@ class OperandLayout {
   Value matmul(std::vector<Value> x, bool constant_b) {
     const int groups = x[1]->rank() - 2;
     const Sym depth = x[0]->shape.back();
-    if (tensor_cores(x[0]) && constant_b && depth % kHalvesPerLoad != 0) {
+    if (tensor_cores(x[0]) && constant_b && depth % run_length(x[0]->dtype) != 0) {
       x[0] = padded(x[0], x[0]->rank() - 1);
       x[1] = padded(x[1], groups);
     }
     if (!is_matrix(x[0], groups, !tensor_cores(x[0]))) x[0] = copy_in_order(net_, x[0], row_major(x[0]->rank()));
+    const Sym columns = x[1]->shape.back();
+    if (target_.has_hopper() && tensor_cores(x[0]) && constant_b && groups == 0 && columns % kColumnGroup != 0) {
+      x[1] = with_spare_columns(x[1], 1, {1, 0});
+    }
     const Value flipped = net_.transpose(x[1], groups, groups + 1);
     if (!is_matrix(flipped, groups, !(constant_b && tensor_cores(x[0])))) {
       const bool rows_run_along_k = constant_b || layouts_.order(x[1]).back() == groups;
@@ -30,16 +34,19 @@ class OperandLayout {
     return net_.matmul(x[0], x[1], x.size() > 2 ? x[2] : nullptr);
   }
 
-  Value convolution(const Node& node, std::vector<Value> x) {
+  Value convolution(const Node& node, std::vector<Value> x, bool constant_weight) {
     op::Convolution window = *node.as<op::Convolution>();
     const Sym channels = x[0]->shape[1];
-    if (tensor_cores(x[0]) && window.groups == 1 && channels.constant() && channels % kHalvesPerLoad != 0) {
+    if (tensor_cores(x[0]) && window.groups == 1 && channels.constant() && channels % run_length(x[0]->dtype) != 0) {
       if (!fold_pixels_into_channels(node, x, window)) {
         x[0] = padded(x[0], 1);
         x[1] = padded(x[1], 1);
       }
     }
     const Order order = channels_last(node.rank());
+    if (target_.has_hopper() && tensor_cores(x[0]) && constant_weight && node.shape[1] % kColumnGroup != 0) {
+      x[1] = with_spare_columns(x[1], 0, order);
+    }
     return net_.convolution(dense(x[0], order), dense(x[1], order), x.size() > 2 ? x[2] : nullptr, window);
   }
 
@@ -47,7 +54,8 @@ class OperandLayout {
     for (int i = 0; i < 3; ++i) {
       const Coordinates at = axes_of(x[i]->shape);
       const Sym row = layouts_.offset(x[i], at) - at[3];
-      const bool readable = storable(x[i]) && !depends_on(row, at[3]) && always(always_divisible(row, kHalvesPerLoad));
+      const bool readable =
+          storable(x[i]) && !depends_on(row, at[3]) && always(always_divisible(row, run_length(node.dtype)));
       if (!readable) x[i] = copy_in_order(net_, x[i], {0, 2, 1, 3});
     }
     return net_.copy(node, x);
@@ -60,13 +68,13 @@ class OperandLayout {
   }
 
  private:
-  bool tensor_cores(Value x) const { return target_.is_cuda() && is_half(x->dtype); }
+  bool tensor_cores(Value x) const { return target_.has_tensor_cores_for(x->dtype); }
 
   // Storing all of an elementwise result to read a corner of it would waste the rest.
   static bool storable(Value x) {
     const Value storage = storage_of(x);
-    return !storage->is<op::View>() &&
-           (!storage->is<op::Map>() || usual_count(storage->shape) <= 4 * usual_count(x->shape));
+    return !storage->is<op::View>() && (!storage->is<op::Map>() || storage->is(ScalarOp::Copy) ||
+                                        usual_count(storage->shape) <= 4 * usual_count(x->shape));
   }
 
   // Whether [groups..., rows..., k] has fixed strides, with unit stride along k or, if allowed, along the rows.
@@ -90,20 +98,25 @@ class OperandLayout {
     return may_be_transposed && *row_stride == 1 && spans(*k_stride, element_count(rows));
   }
 
-  Value padded(Value x, int axis) {
+  Value padded(Value x, int axis, int multiple = 0) {
     std::vector<Sym> after(x->rank());
-    after[axis] = -x->shape[axis] % kHalvesPerLoad;
+    after[axis] = -x->shape[axis] % (multiple != 0 ? multiple : run_length(x->dtype));
     return net_.pad(x, std::vector<Sym>(x->rank()), after);
+  }
+
+  // The same values, in storage that goes on to a whole group of columns.
+  Value with_spare_columns(Value weight, int axis, const Order& order) {
+    return net_.slice(copy_in_order(net_, padded(weight, axis, kColumnGroup), order), axis, 0, weight->shape[axis]);
   }
 
   // An image's few channels would be mostly padding. Under a stride, neighbouring pixels can fill the load instead.
   bool fold_pixels_into_channels(const Node& node, std::vector<Value>& x, op::Convolution& window) {
     const auto channels = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(x[0]->shape[1].hint())));
-    const int64_t pixels = kHalvesPerLoad / channels;
+    const int64_t pixels = run_length(x[0]->dtype) / channels;
     if (pixels < 2 || window.stride.back() % pixels != 0 || window.dilation.back() != 1) return false;
     const auto folded = [&](Value tensor, Sym width, int64_t padding) {
       Shape shape = tensor->shape;
-      shape[1] = kHalvesPerLoad;
+      shape[1] = run_length(tensor->dtype);
       shape.back() = width;
       const auto source = [&](Coordinates at) {
         at.back() = at.back() * pixels + at[1] / channels - padding;
@@ -136,7 +149,7 @@ Network lay_out_operands(const Network& network, const Target& target) {
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layout) layout.emplace(net, target);
     if (node.is<op::Matmul>()) return layout->matmul(x, constant[node.operands[1]->id]);
-    if (node.is<op::Convolution>()) return layout->convolution(node, x);
+    if (node.is<op::Convolution>()) return layout->convolution(node, x, constant[node.operands[1]->id]);
     if (node.is<op::Attention>()) return layout->attention(node, x);
     if (!node.is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>()) return nullptr;
     return net.copy(node, mapped(x, [&](Value operand) { return layout->dense(operand, row_major(operand->rank())); }));

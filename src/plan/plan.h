@@ -64,7 +64,8 @@ struct CpuServices {
 };
 using CpuKernel = void(const int64_t* arguments, int64_t begin, int64_t end, const CpuServices* services);
 
-// A TMA descriptor, innermost dimension first. Elements outside the extents read as zeros.
+// A TMA descriptor, innermost dimension first. Elements outside the extents read as zeros, and float32 ones are rounded
+// to TF32.
 struct TensorMap {
   Pointer data;
   DType dtype;
@@ -111,6 +112,7 @@ struct MatmulCall {
   std::optional<Pointer> residual;  // Laid out as `out` is.
   bool relu = false;
   bool tf32 = false;
+  int64_t workspace_bytes = 0;  // As Target has it.
 };
 
 // out = relu(conv(x, weight) + bias + residual), through cuDNN. All are dense and channels-last, of rank 4 or 5, with
@@ -124,6 +126,7 @@ struct ConvolutionCall {
   std::optional<Pointer> residual;
   bool relu = false;
   bool tf32 = false;
+  int64_t workspace_bytes = 0;  // As Target has it.
 };
 
 using Launch = std::variant<KernelLaunch, MatmulCall, ConvolutionCall>;
@@ -131,6 +134,8 @@ using Launch = std::variant<KernelLaunch, MatmulCall, ConvolutionCall>;
 struct Variant {
   Sym when = 1;
   std::vector<Launch> launches;
+  // It may be quicker than the variant that would run at the usual sizes. The tuner keeps the winner, and no other.
+  bool on_trial = false;
 };
 
 // Runs the first variant whose condition holds and whose library calls the libraries accept. If no condition holds

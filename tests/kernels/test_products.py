@@ -16,7 +16,7 @@ HALVES = [torch.float16, torch.bfloat16]
 CUDA = Target("cuda")
 
 
-def check(target, model, runs, dtype, dynamic_shapes=None, **settings):
+def check(target, model, runs, dtype, dynamic_shapes=None, like=None, **settings):
     """Compares with the same weights and inputs in float64. Rounding errors are relative to the largest result."""
 
     def cast(values, to):
@@ -30,7 +30,7 @@ def check(target, model, runs, dtype, dynamic_shapes=None, **settings):
         with torch.no_grad():
             results = map(pytree.tree_leaves, (compiled(*target.place(args)), exact(*cast(args, torch.float64))))
         for actual, expected in zip(*results, strict=True):
-            limit = max(2 * torch.finfo(dtype).eps, 1e-5) * expected.abs().max().item()
+            limit = max(2 * torch.finfo(like or dtype).eps, 1e-5) * expected.abs().max().item()
             assert actual.dtype == dtype
             torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=limit)
     return compiled
@@ -75,6 +75,27 @@ def test_batched_products_of_any_layout_and_size(target, dtype):
         (torch.randn(g, m, k), torch.randn(g, k, n)) for g, m, k, n in ((2, 8, 16, 24), (3, 5, 7, 2), (1, 40, 72, 8))
     ]
     check(target, f, runs, dtype, ({0: D, 1: D, 2: D},) * 2)
+
+
+def test_float32_products_keep_all_their_bits_and_their_infinities(target):
+    """Tensor cores take float32 in two parts."""
+    a, b = torch.randn(40, 2048), torch.randn(24, 2048)
+    a[0, 0], a[1, 1], a[2, 2], a[3, 3] = torch.inf, -torch.inf, torch.nan, torch.finfo().max
+    b[:, 3] /= 8
+    b[4, 4] = torch.inf
+    result = target.compile(F.linear, (a, b))(*target.place((a, b))).cpu()
+    torch.testing.assert_close(result, F.linear(a, b), rtol=1e-5, atol=1e-3, equal_nan=True)
+    exact = F.linear(a[4:].double(), b[5:].double())
+    assert (result[4:, 5:] - exact).abs().max() <= 2 * (F.linear(a, b)[4:, 5:] - exact).abs().max()
+
+
+@pytest.mark.parametrize("target", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_tf32_products_are_as_close_as_tf32_allows(target, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    layers = [nn.Conv2d(3, 40, 3, 2), Residual(40), nn.Conv2d(40, 96, 1), Residual(96), nn.Flatten(2)]
+    model = nn.Sequential(*layers, nn.Linear(64, 72), Block(72, 272))
+    runs = [(torch.randn(batch, 3, 17, 17),) for batch in (2, 1, 600 if target.device == "cuda" else 3)]
+    check(target, model, runs, torch.float32, ({0: D},), like=torch.float16, disable_tf32=False)
 
 
 def test_integer_products_are_exact(target):
@@ -139,6 +160,12 @@ def test_large_convolutions(dtype, architecture):
     model = nn.Sequential(Residual(128), uneven, nn.Conv2d(64, 192, 1, 2), nn.Hardswish(), nn.Conv2d(192, 264, 3, 1, 1))
     runs = [(torch.randn(batch, 128, 29, 30),) for batch in (2, 1, 24, 70)]
     check(CUDA, model, runs, dtype, ({0: D},), gpu_architecture=architecture)
+
+
+@pytest.mark.gpu
+def test_large_convolutions_of_any_number_of_channels():
+    model = nn.Sequential(nn.Conv2d(40, 104, 3, 1, 1), Residual(104), nn.Flatten(2), nn.Conv1d(104, 72, 5, 2, 3, 2))
+    check(CUDA, model, [(torch.randn(batch, 40, 19, 21),) for batch in (2, 1, 150)], torch.half, ({0: D},))
 
 
 def test_batch_norm_is_folded_into_the_weights(target):

@@ -1,4 +1,5 @@
 // The device, its modules and launches, and errors.
+#include <cstdio>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -79,6 +80,10 @@ CUresult cuGetErrorString(CUresult /*error*/, const char** message) {
 CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) {
   *count = 1;
+  return CUDA_SUCCESS;
+}
+CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
+  std::snprintf(name, length, "simulator");
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGet(CUdevice* device, int index) {

@@ -37,26 +37,34 @@ const char* load_matrices(Lanes lanes, bool transposed) {
   return nullptr;
 }
 
-void multiply(Lanes lanes, bool brain_float) {
+// A TF32 element counts as a pair whose second half is zero.
+float element_of(unsigned word, unsigned half, WarpOperation operation) {
+  if (operation == WarpOperation::MmaTf32) return half == 0 ? std::bit_cast<float>(word & 0xffffe000) : 0;
+  return widen(word >> (16 * half), operation == WarpOperation::MmaBrainFloat);
+}
+
+void multiply(Lanes lanes, WarpOperation operation) {
   std::array<std::array<float, 16>, 16> a{};
   std::array<std::array<float, 8>, 16> b{};
   for (unsigned lane = 0; lane < kWarp; ++lane) {
     const auto* fragments = static_cast<const unsigned*>(lanes[lane]->input);
     for (unsigned half = 0; half < 2; ++half) {
       const unsigned k = (lane % 4 * 2) + half;
-      const auto element = [&](unsigned fragment) { return widen(fragments[fragment] >> (16 * half), brain_float); };
+      const auto element = [&](unsigned fragment) { return element_of(fragments[fragment], half, operation); };
       for (unsigned i = 0; i < 4; ++i) a[(lane / 4) + (i % 2 * 8)][k + (i / 2 * 8)] = element(i);
       for (unsigned i = 0; i < 2; ++i) b[k + (i * 8)][lane / 4] = element(4 + i);
     }
   }
   for (unsigned row = 0; row < 16; ++row) {
-    std::array<float, 8> sums{};
+    const auto sum_at = [&](unsigned column) -> float& {
+      return static_cast<float*>(lanes[(row % 8 * 4) + (column / 2)]->output)[(row / 8 * 2) + (column % 2)];
+    };
+    // Products have a wider exponent than their sum does.
+    std::array<double, 8> sums{};
     for (unsigned k = 0; k < 16; ++k) {
-      for (unsigned column = 0; column < 8; ++column) sums[column] += a[row][k] * b[k][column];
+      for (unsigned column = 0; column < 8; ++column) sums[column] += double{a[row][k]} * b[k][column];
     }
-    for (unsigned column = 0; column < 8; ++column) {
-      static_cast<float*>(lanes[(row % 8 * 4) + (column / 2)]->output)[(row / 8 * 2) + (column % 2)] += sums[column];
-    }
+    for (unsigned column = 0; column < 8; ++column) sum_at(column) = static_cast<float>(sum_at(column) + sums[column]);
   }
 }
 
@@ -88,7 +96,7 @@ const char* execute_in_warp(Lanes lanes) {
     if (first.operation < WarpOperation::MmaHalf) {
       return load_matrices(lanes, first.operation == WarpOperation::LoadMatricesTransposed);
     }
-    multiply(lanes, first.operation == WarpOperation::MmaBrainFloat);
+    multiply(lanes, first.operation);
     return nullptr;
   }
   const unsigned votes = lanes_where(lanes, [](const WarpRequest& lane) { return lane.value != 0; });

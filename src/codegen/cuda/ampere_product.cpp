@@ -13,7 +13,8 @@ constexpr std::string_view kLibrary =
     ;
 
 struct Tiling {
-  int rows, columns, depth;
+  int rows, columns;
+  int depth;  // In halves.
   int row_warps, column_warps, depth_warps;
   int stages;
 
@@ -33,7 +34,8 @@ std::vector<Tiling> tilings(const Product& product, const Target& target, bool b
   std::vector<Tiling> all{
       {128, 128, 32, 2, 4, 1, 4}, {64, 64, 64, 2, 2, 2, 5}, {32, 32, 128, 1, 2, 4, 6}, {16, 16, 256, 1, 1, 8, 6}};
   const int64_t columns = product.n.extent.range().hi;
-  const int64_t depth = std::max<int64_t>(product.k.extent.range().hi, 1);
+  const int64_t depth =
+      std::clamp<int64_t>(product.k.extent.range().hi, 1, INT32_MAX) * byte_size(product.a->dtype) / 2;
   // A shallow product is bound by memory, and needs many blocks in flight rather than large ones.
   const bool narrow =
       columns <= 96 || depth <= 128 ||
@@ -53,45 +55,72 @@ std::vector<Tiling> tilings(const Product& product, const Target& target, bool b
   return all;
 }
 
+// Whether a tile is better than the smaller ones after it.
+Sym suits(const Tiling& tiling, const Tiling& next, const Product& product, const Target& target) {
+  if (!splits_floats(target, product)) {
+    return tiling.blocks(product) * 3 >= target.processors * 2 & product.m.extent * 2 > tiling.rows;
+  }
+  // Arithmetic then sets the pace, and a small tile spends more of it on splitting.
+  const auto time = [&](const Tiling& of) {
+    return ceil_div(of.blocks(product), target.processors) * ((of.rows * of.columns) + (16 * (of.rows + of.columns)));
+  };
+  return time(tiling) <= time(next);
+}
+
+std::string problem_text(PlanWriter& writer, Printer& out, const Task& task, const Product& product, bool b_along_k) {
+  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  const int run = run_length(a->dtype);
+  const bool overlapping = node->is<op::Convolution>() && k.extent != node->operands[1]->shape[1];
+  std::string code = "struct Problem {\n" + product_members(writer, out, task, product);
+  code += text("static constexpr bool kTf32 = {}, kBatched = {}, kBRunsAlongK = {}, kRereadsA = {}, kBIsSmall = {};\n",
+               !splits_floats(writer.target(), product), batch.extent != 1, b_along_k, overlapping,
+               batch.extent == 1 && always(n.extent * k.extent <= 16384));
+  code += size_function(out, "k", k.extent);
+  code += address_function(out, "a", {{batch, "batch"}, {m, "m"}, {k, "k", run}}, a);
+  code +=
+      address_function(out, "b", {{batch, "batch"}, {k, "k", b_along_k ? run : 1}, {n, "n", b_along_k ? 1 : run}}, b);
+  return code + "};\n";
+}
+
 }  // namespace
 
-std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& task, const Product& product, Sym when) {
+std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& task, const Product& product, Sym when,
+                                               Sym tried) {
   if (never(when)) return {};
-  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
-  const bool b_along_k = !never(loads_vectors(task, b, k));
-  when = when & loads_vectors(task, b, b_along_k ? k : n);
+  const Target& target = writer.target();
+  const bool b_along_k = !never(loads_vectors(task, product.b, product.k));
+  when = when & loads_vectors(task, product.b, b_along_k ? product.k : product.n);
   Printer out(writer, task, is_always_narrow(task));
-  std::string problem = "struct Problem {\n" + product_members(writer, out, task, product);
-  problem += text("static constexpr bool kBatched = {}, kBRunsAlongK = {};\n", batch.extent != 1, b_along_k);
-  const bool overlapping = node->is<op::Convolution>() && k.extent != node->operands[1]->shape[1];
-  problem += text("static constexpr bool kRereadsA = {}, kBIsSmall = {};\n", overlapping,
-                  batch.extent == 1 && always(n.extent * k.extent <= 16384));
-  problem += address_function(out, "a", {{batch, "batch"}, {m, "m"}, {k, "k", 8}}, a);
-  problem +=
-      address_function(out, "b", {{batch, "batch"}, {k, "k", b_along_k ? 8 : 1}, {n, "n", b_along_k ? 1 : 8}}, b);
-
-  // The largest tile that still gives most multiprocessors a block.
-  std::vector<plan::Variant> variants;
-  for (const Tiling& tiling : tilings(product, writer.target(), b_along_k)) {
-    const bool smallest = tiling.rows == 16;
-    const Sym uses_rows = m.extent * 2 > tiling.rows;
-    Sym fills = smallest ? 1 : tiling.blocks(product) * 3 >= writer.target().processors * 2 & uses_rows;
-    fills = fills | at_least_sizes(fills);
-    if (never(fills) || (!smallest && implies(when, m.extent <= 32) && tiling.rows > 32)) continue;
+  const std::string problem = problem_text(writer, out, task, product, b_along_k);
+  const auto launch = [&](const Tiling& tiling) {
     const int shared = tiling.shared_bytes(b_along_k);
-    const int threads = 32 * tiling.row_warps * tiling.column_warps * tiling.depth_warps;
     const KernelText kernel{
-        .kind = "matmul",
+        .kind = text("mma_{}x{}", tiling.rows, tiling.columns),
         .library = std::string(kLibrary),
-        .definitions = problem + "};\n",
+        .definitions = problem,
         .body = text("  Matmul<Problem, {}, {}, {}, {}, {}, {}, {}, {}>{{args}}.run();\n", tiling.rows, tiling.columns,
-                     tiling.depth, tiling.row_warps, tiling.column_warps, tiling.depth_warps, tiling.stages, shared),
-        .threads = threads,
-        .resident_blocks = tiling.rows == 128 && tiling.columns <= 80 ? 3 : 2};
-    plan::KernelLaunch launch = make_launch(writer, kernel, tiling.blocks(product), out.arguments());
-    launch.shared_bytes = shared;
-    variants.push_back({when & fills, {launch}});
-    if (always(fills)) break;
+                     tiling.depth * 2 / byte_size(product.a->dtype), tiling.row_warps, tiling.column_warps,
+                     tiling.depth_warps, tiling.stages, shared),
+        .threads = 32 * tiling.row_warps * tiling.column_warps * tiling.depth_warps,
+        .resident_blocks = tiling.rows == 128 && tiling.columns <= 80 && !splits_floats(target, product) ? 3 : 2};
+    plan::KernelLaunch result = make_launch(writer, kernel, tiling.blocks(product), out.arguments());
+    result.shared_bytes = shared;
+    return result;
+  };
+
+  const std::vector<Tiling> all = tilings(product, target, b_along_k);
+  std::vector<plan::Variant> variants;
+  // The larger half of the tiles, or the smaller.
+  const size_t first_tried = suits(all[1], all[2], product, target).hint() != 0 ? 0 : 2;
+  for (size_t i = first_tried; i < first_tried + 2 && (when & tried).hint() != 0; ++i) {
+    variants.push_back({when & tried, {launch(all[i])}, true});
+  }
+  for (size_t i = 0; i < all.size(); ++i) {
+    Sym fits = i + 1 == all.size() ? 1 : suits(all[i], all[i + 1], product, target);
+    if (!splits_floats(target, product)) fits = fits | at_least_sizes(fits);
+    if (never(fits) || (implies(when, product.m.extent <= 32) && all[i].rows > 32)) continue;
+    variants.push_back({when & fits, {launch(all[i])}});
+    if (always(fits)) break;
   }
   return variants;
 }

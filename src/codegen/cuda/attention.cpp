@@ -24,10 +24,11 @@ struct Tiling {
   int team = 1;
 
   int rows() const { return 16 * row_warps; }
-  int shared_bytes(int depth, int value_depth) const {
-    const int stage = key_warps * keys_per_warp * (depth + value_depth + 18);
-    const int part = 4 * rows() * (value_depth + 8);
-    return std::max(2 * ((rows() * (depth + 8)) + (2 * stage)), key_warps * part) + (team > 1 ? team * part : 0);
+  int shared_bytes(DType type, int depth, int value_depth) const {
+    const int size = byte_size(type);
+    const int stage = key_warps * keys_per_warp * ((size * (depth + value_depth)) + 36);
+    const int part = 4 * rows() * (value_depth + run_length(type));
+    return std::max((rows() * ((size * depth) + 16)) + (2 * stage), key_warps * part) + (team > 1 ? team * part : 0);
   }
 };
 
@@ -38,7 +39,7 @@ std::string problem_text(Printer& out, const Attention& attention) {
   std::string code = text(
       "struct Problem {{\nusing Element = {};\nusing Mask = {};\n"
       "static constexpr int kGroup = {}, kDepth = {}, kValueDepth = {};\nstatic constexpr float kScale = {};\n"
-      "static constexpr bool kCausal = {};\nstatic constexpr Masking kMasking = Masking::{};\n",
+      "static constexpr bool kTf32 = false, kCausal = {};\nstatic constexpr Masking kMasking = Masking::{};\n",
       storage_name(q->dtype), register_name(mask != nullptr ? mask->dtype : DType::Bool), head.extent / key_head.extent,
       depth.extent, value_depth.extent, literal_text(scalar_of(options.scale, DType::F32), DType::F32), options.causal,
       mask == nullptr ? "None" : (by_key ? "ByKey" : "ByQueryAndKey"));
@@ -67,7 +68,7 @@ class AttentionWriter {
         problem_(problem_text(out_, attention)),
         depth_(static_cast<int>(round_up(attention.depth.extent, 16).hint())),
         value_depth_(static_cast<int>(round_up(attention.value_depth.extent, 16).hint())),
-        widest_(std::max(depth_, value_depth_)),
+        widest_(std::max(depth_, value_depth_) * byte_size(attention.q->dtype) / 2),
         rows_(attention.query.extent * (attention.head.extent / attention.key_head.extent)) {}
 
   // With few rows in all, warps and then blocks split the keys. Otherwise they split the rows, and share the keys.
@@ -84,7 +85,7 @@ class AttentionWriter {
     const Sym very_few = Sym(has_hopper) & blocks(by_blocks) <= 2 * processors & attention_.key.extent > 384;
     if (add(very_few, [&] { return ampere(by_blocks); })) return variants;
     if (add(rows_ <= 32 | blocks(by_keys) <= 3 * processors, [&] { return ampere(by_keys); })) return variants;
-    const auto maps = has_hopper && widest_ <= 128 ? tensor_maps() : std::nullopt;
+    const auto maps = has_hopper && is_half(attention_.q->dtype) && widest_ <= 128 ? tensor_maps() : std::nullopt;
     if (maps && add(attention_.query.extent > 64 & attention_.key.extent > 0, [&] { return hopper(*maps); }))
       return variants;
     add(1, [&] { return ampere(by_rows); });
@@ -97,7 +98,7 @@ class AttentionWriter {
   }
 
   plan::KernelLaunch ampere(const Tiling& tiling) {
-    const int shared = tiling.shared_bytes(depth_, value_depth_);
+    const int shared = tiling.shared_bytes(attention_.q->dtype, depth_, value_depth_);
     const KernelText kernel{
         .kind = "attention",
         .library = text("{}{}", kSoftmaxLibrary, kAmpereLibrary),
@@ -161,8 +162,8 @@ class AttentionWriter {
   std::string problem_;
   int depth_;
   int value_depth_;
-  int widest_;
-  Sym rows_;  // The queries that share a key head.
+  int widest_;  // In halves.
+  Sym rows_;    // The queries that share a key head.
 };
 
 }  // namespace

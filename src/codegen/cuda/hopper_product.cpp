@@ -1,5 +1,6 @@
 // Tiles and tensor maps for the wgmma kernel.
 #include <algorithm>
+#include <map>
 
 #include "codegen/cuda/product.h"
 #include "codegen/cuda/wgmma.h"
@@ -14,7 +15,7 @@ constexpr std::string_view kLibrary =
 #include "codegen/cuda/library/hopper_matmul.cuh.inc"
     ;
 
-constexpr int kDepth = 64;
+constexpr int kStepBytes = 128;
 constexpr int kBarrierBytes = 18 * 8;
 
 struct Tiling {
@@ -22,6 +23,7 @@ struct Tiling {
   int columns;
   int team = 1;
 
+  auto operator<=>(const Tiling&) const = default;
   bool splits() const { return rows == 64; }
   bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
 };
@@ -30,7 +32,9 @@ struct Tiling {
 std::optional<std::pair<Product, std::vector<Expr>>> with_seeds(const Product& product, ExprPool& pool) {
   using Kind = ExprNode::Kind;
   const auto uncast = [](Expr value) {
-    return value->op == ScalarOp::Cast && is_float(value->operands[0]->dtype) ? value->operands[0] : value;
+    return value->kind == Kind::Apply && value->op == ScalarOp::Cast && is_float(value->operands[0]->dtype)
+               ? value->operands[0]
+               : value;
   };
   Expr sum = product.accumulator;
   std::vector<Expr> seeds;
@@ -38,7 +42,7 @@ std::optional<std::pair<Product, std::vector<Expr>>> with_seeds(const Product& p
     if (next->kind != Kind::Apply || next->op != ScalarOp::Add || compute_type(next->dtype) != DType::F32) return;
     for (int side = 0; side < 2; ++side) {
       const Expr other = uncast(next->operands[1 - side]);
-      if (uncast(next->operands[side]) != sum || other->kind != Kind::Load || !is_half(other->dtype) ||
+      if (uncast(next->operands[side]) != sum || other->kind != Kind::Load || other->dtype != product.a->dtype ||
           seeds.size() == 2)
         continue;
       seeds.push_back(other);
@@ -61,18 +65,25 @@ class HopperWriter {
         task_(task),
         product_(product),
         out_(writer, task, is_always_narrow(task)),
-        steps_(ceil_div(product.k.extent, kDepth)) {}
+        size_(byte_size(product.a->dtype)),
+        depth_(kStepBytes / size_),
+        run_(run_length(product.a->dtype)),
+        steps_(ceil_div(product.k.extent, depth_)) {}
 
   // Describes both operands, if TMA can load them.
   bool describe() {
     const auto& [batch, m, n, k, a, b, accumulator, store, node] = product_;
-    if (batch.extent != 1 || !n.extent.constant() || n.extent % 32 != 0 || !always(k.extent >= kDepth)) return false;
+    if (batch.extent != 1 || !n.extent.constant() || n.extent % run_ != 0 || !always(k.extent >= depth_)) return false;
     const auto b_pitch = pitch_of(b, n);
     if (!b_pitch) return false;
-    b_ = {first_element(writer_, task_, b),
+    const Sym groups = ceil_div(n.extent, 4 * run_);
+    const plan::Pointer first = first_element(writer_, task_, b);
+    const Sym end = first.byte_offset + ((groups * 4 * run_ - 1) * *b_pitch) + (k.extent * size_);
+    if (n.extent % (4 * run_) != 0 && !always(end <= writer_.buffer(task_.slots[b->slot]).count * size_)) return false;
+    b_ = {first,
           b->dtype,
-          {k.extent, 2, 4, 4, n.extent / 32},
-          {*b_pitch, 8 * *b_pitch, 2 * *b_pitch, 32 * *b_pitch}};
+          {k.extent, 2, 4, run_ / 2, groups},
+          {*b_pitch, run_ * *b_pitch, 2 * *b_pitch, 4 * run_ * *b_pitch}};
     const auto a_pitch = pitch_of(a, m);
     if (!a_pitch) return describe_window();
     a_ = {first_element(writer_, task_, a), a->dtype, {k.extent, m.extent}, {*a_pitch}};
@@ -80,9 +91,12 @@ class HopperWriter {
   }
 
   // Each call runs the tiling that is estimated to be quickest at its size.
-  std::vector<plan::Variant> emit(Sym when) {
-    const std::vector<Tiling> tilings = useful_tilings();
+  std::vector<plan::Variant> emit(Sym when, Sym tried) {
     std::vector<plan::Variant> variants;
+    for (const Tiling& tiling : (when & tried).hint() != 0 ? tilings_to_try() : std::vector<Tiling>()) {
+      variants.push_back({when & tried, {launch(tiling)}, true});
+    }
+    const std::vector<Tiling> tilings = useful_tilings();
     for (size_t i = 0; i < tilings.size(); ++i) {
       Sym best = when;
       for (size_t other = i + 1; other < tilings.size(); ++other) {
@@ -109,26 +123,45 @@ class HopperWriter {
     return waves * max(products, 14 * tiling.columns) + 14 * tiling.columns + 1000;
   }
 
-  // Each kernel costs compile time, so one is left out where the others come close at all sizes.
-  std::vector<Tiling> useful_tilings() const {
+  std::vector<Tiling> all_tilings() const {
     const int64_t columns = product_.n.extent.hint();
     std::vector<Tiling> tilings;
     for (const int width : {32, 64, 96, 128, 192}) {
-      if (width - 32 >= columns || (width == 32 && columns > 32)) continue;
-      if (width != 96) tilings.push_back({128, width});
+      if (width - 32 >= columns || (width == 32 && columns > 32) || width * size_ > 512) continue;
+      if (width != 96 || columns <= 96) tilings.push_back({128, width});
       if (width <= 128) tilings.push_back({64, width});
       for (int team = 2; team <= 8 && width <= 64 && always(steps_ >= 2 * team); team *= 2)
         tilings.push_back({64, width, team});
     }
+    return tilings;
+  }
+
+  // Those with the best estimates at the usual size.
+  std::vector<Tiling> tilings_to_try() const {
+    std::vector<Tiling> tilings = all_tilings();
+    std::ranges::stable_sort(
+        tilings, {}, [&](const Tiling& tiling) { return nanoseconds(tiling, product_.m.extent.hint()).hint(); });
+    const size_t most = size_t{3} << (writer_.target().optimization_level - kDefaultLevel);
+    return slice_of(tilings, 0, std::min(most, tilings.size()));
+  }
+
+  // Each kernel costs compile time, so one is left out where the others come close at all sizes.
+  std::vector<Tiling> useful_tilings() const {
+    std::vector<Tiling> tilings = all_tilings();
     const Sym unit = max(at_least_sizes(product_.m.extent), 1);
     const int64_t most = std::min<int64_t>(product_.m.extent.range().hi, 1 << 20);
     std::vector<int64_t> sizes{std::min(unit.hint(), most)};
     while (sizes.back() < most) sizes.push_back(std::min(round_up(sizes.back() * 5 / 4 + 1, unit).hint(), most));
 
+    std::map<Tiling, std::vector<int64_t>> estimates;
+    for (const Tiling& tiling : tilings) {
+      estimates[tiling] = mapped(sizes, [&](int64_t rows) { return nanoseconds(tiling, rows).hint(); });
+    }
     const auto times = [&](const std::vector<Tiling>& among) {
-      return mapped(sizes, [&](int64_t rows) {
-        return std::ranges::min(mapped(among, [&](const Tiling& tiling) { return nanoseconds(tiling, rows).hint(); }));
-      });
+      std::vector<int64_t> least(sizes.size(), INT64_MAX);
+      for (const Tiling& tiling : among)
+        std::ranges::transform(least, estimates[tiling], least.begin(), std::ranges::min);
+      return least;
     };
     const std::vector<int64_t> best = times(tilings);
     const auto drop_where = [&](const std::function<bool(const Tiling&)>& dropped, int percent) {
@@ -138,27 +171,33 @@ class HopperWriter {
       if (!rest.empty() && std::ranges::equal(times(rest), best, close)) tilings = std::move(rest);
     };
     for (const Tiling& candidate : std::vector(tilings.rbegin(), tilings.rend())) {
+      const int haste = std::max(kDefaultLevel - writer_.target().optimization_level, 0);
       drop_where([&](const Tiling& tiling) { return tiling.shares_kernel_with(candidate); },
-                 candidate.splits() ? 112 : 105);
+                 (candidate.splits() ? 112 : 105) + (20 * haste));
     }
     return tilings;
   }
 
   std::string problem_text(bool splits) {
     const auto seeded = splits ? std::nullopt : with_seeds(product_, out_.pool());
-    std::string code = text("struct Problem {{\nstatic constexpr bool kSeeded = {};\n{}", seeded.has_value(),
-                            product_members(writer_, out_, task_, seeded ? seeded->first : product_));
-    code += problem_function(
-        out_, "void load_a", {{product_.m, "m"}, {product_.k, "k", kDepth}},
-        [&](const Coordinates& at) { print_load(at[0], at[1]); },
-        ", void* shared, Barrier* done, const TensorMap* map");
+    out_.pass_as_argument(product_.n.extent);
+    std::string code =
+        text("struct Problem {{\nstatic constexpr bool kSeeded = {}, kHasWindow = {};\n{}", seeded.has_value(),
+             a_.window.has_value(), product_members(writer_, out_, task_, seeded ? seeded->first : product_));
+    out_.with_numbers_as_arguments([&] {
+      code += size_function(out_, "steps", steps_);
+      code += problem_function(out_, "Window window", {}, [&](const Coordinates&) {
+        out_.line("return {{{}}};",
+                  join(mapped(window_, [&](Sym number) { return text("int({})", out_.argument(number)); })));
+      });
+    });
     if (!seeded) return code + "};\n";
     std::vector<std::vector<Expr>> lanes;
     const auto seeds_of = [&](Substitution& here, int) {
       return lanes.emplace_back(mapped(seeded->second, std::ref(here)));
     };
     return code +
-           run_function(out_, "seed", product_, 8, "float (&sums)[8]", seeds_of,
+           run_function(out_, "seed", product_, run_, "float (&sums)[kLanes]", seeds_of,
                         [&] {
                           for (size_t lane = 0; lane < lanes.size(); ++lane) {
                             out_.line("sums[{}] = {};", lane,
@@ -172,78 +211,73 @@ class HopperWriter {
   std::optional<Sym> pitch_of(Expr load, const Axis& rows) const {
     const auto pitch = stride_of(load->index, rows.variable);
     const bool plain = load->guard == 1 && stride_of(load->index, product_.k.variable) == Sym(1);
-    return plain && pitch && !pitch->varies() && pitch->hint() > 0 ? std::optional(2 * *pitch) : std::nullopt;
+    return plain && pitch && !pitch->varies() && pitch->hint() > 0 ? std::optional(size_ * *pitch) : std::nullopt;
   }
 
   bool describe_window() {
     const Node& node = *product_.node;
     const auto* window = node.as<op::Convolution>();
-    if (window == nullptr || node.rank() != 4) return false;
+    if (window == nullptr || node.rank() > 4) return false;
+    // Along x and y. A signal is an image of one line.
+    const auto pair = [&](const auto& values, int64_t missing) {
+      using Pair = std::array<std::decay_t<decltype(values[0])>, 2>;
+      return Pair{values.back(), node.rank() == 4 ? values[values.size() - 2] : missing};
+    };
     const Shape& x = node.operands[0]->shape;
-    const Shape& taps = node.operands[1]->shape;
-    if (x[1] % kDepth != 0 || !element_count(taps).constant()) return false;
+    const auto [width, height] = pair(x, 1);
+    const auto taps = pair(node.operands[1]->shape, 1);
+    const auto [stride, padding, dilation] =
+        std::array{pair(window->stride, 1), pair(window->padding, 0), pair(window->dilation, 1)};
+    const Sym channels = x[1];
+    if (!element_count(node.operands[1]->shape).constant() || 2 * channels.hint() < depth_) return false;
     plan::TensorMap::Window corners{};
     for (int i = 0; i < 2; ++i) {
-      const int64_t span = (taps[3 - i].hint() - 1) * window->dilation[1 - i];
+      const int64_t span = (taps[i].hint() - 1) * dilation[i];
       // The limits of the descriptor's fields.
-      if (window->stride[1 - i] > 8 || span > 127 || window->padding[1 - i] > 127) return false;
-      corners.lower_corner[i] = static_cast<int>(-window->padding[1 - i]);
-      corners.upper_corner[i] = static_cast<int>(window->padding[1 - i] - span);
-      corners.stride[i] = static_cast<int>(window->stride[1 - i]);
+      if (stride[i] > 8 || span > 127 || padding[i] > 127) return false;
+      corners.lower_corner[i] = static_cast<int>(-padding[i]);
+      corners.upper_corner[i] = static_cast<int>(padding[i] - span);
+      corners.stride[i] = static_cast<int>(stride[i]);
     }
     a_ = {.data = convolution_input(writer_, task_, product_),
           .dtype = node.dtype,
-          .extents = {x[1], x[3], x[2], x[0]},
-          .byte_strides = {2 * x[1], 2 * x[1] * x[3], 2 * x[1] * x[3] * x[2]},
+          .extents = {channels, width, height, x[0]},
+          .byte_strides = {size_ * channels, size_ * channels * width, size_ * channels * width * height},
           .window = corners};
+    steps_ = taps[0] * taps[1] * ceil_div(channels, depth_);
+    const auto result = pair(node.shape, 1);
+    window_ = {channels,  taps[0],     result[0],   result[1],   stride[0],
+               stride[1], -padding[0], -padding[1], dilation[0], dilation[1]};
     return true;
-  }
-
-  void print_load(Sym m, Sym k) {
-    if (!a_.window) return out_.line("load_box(shared, done, map, k, m);");
-    const Node& node = *product_.node;
-    const Shape& taps = node.operands[1]->shape;
-    const auto& dilation = node.as<op::Convolution>()->dilation;
-    const auto& [lower, upper, stride] = *a_.window;
-    const Coordinates pixel = unflatten(m, {node.shape[0], node.shape[2], node.shape[3]});
-    const Coordinates tap = unflatten(k, {taps[2], taps[3], taps[1]});
-    const Coordinates at{tap[2],
-                         pixel[2] * stride[0] + lower[0],
-                         pixel[1] * stride[1] + lower[1],
-                         pixel[0],
-                         tap[1] * dilation[1],
-                         tap[0] * dilation[0]};
-    out_.line("load_pixels(shared, done, map, {});",
-              join(mapped(at, [&](Sym coordinate) { return out_.index(coordinate); })));
   }
 
   plan::KernelLaunch launch(const Tiling& tiling) {
     const auto [rows, columns, team] = tiling;
     const bool splits = tiling.splits();
-    const int stage_bytes = (rows + columns) * kDepth * 2;
+    const int stage_bytes = (rows + columns) * kStepBytes;
     // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
     const int exchange_bytes = team > 1 ? rows * columns * 4 : 0;
     const int room =
         splits ? (112 << 10) - (columns <= 64 ? rows * columns * 4 : 0) : writer_.target().shared_bytes - kBarrierBytes;
-    const int stages = static_cast<int>(std::min<int64_t>({room / stage_bytes, 8, splits ? steps_.range().hi : 8}));
+    const int stages = std::min(room / stage_bytes, splits && always(steps_ <= 2) ? 2 : 8);
     std::string& problem = problems_[static_cast<int>(splits)];
     if (problem.empty()) problem = problem_text(splits);
-    const KernelText kernel{
-        .kind = text("wgmma_{}x{}", rows, columns),
-        .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
-        .definitions = problem,
-        .body = text("  HopperMatmul<Problem, {}, {}, {}>{{args, maps}}.run();\n", columns, stages, splits),
-        .threads = splits ? 160 : 384,
-        .resident_blocks = splits ? 2 : 1,
-        .tensor_maps = 2};
+    const KernelText kernel{.kind = text("wgmma_{}x{}", rows, columns),
+                            .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
+                            .definitions = problem,
+                            .body = text("  HopperMatmul<Problem, {}, {}, {}, {}>{{args, maps}}.run();\n", columns,
+                                         product_.n.extent % columns == 0, stages, splits),
+                            .threads = splits ? 160 : 384,
+                            .resident_blocks = splits ? 2 : 1,
+                            .tensor_maps = 2};
     const Sym all = tiles(tiling, product_.m.extent);
     plan::KernelLaunch result =
         make_launch(writer_, kernel, splits ? all * team : min(all, writer_.target().processors), out_.arguments());
     result.cluster = team;
     result.shared_bytes = (stages * stage_bytes) + kBarrierBytes + exchange_bytes;
     result.tensor_maps = {a_, b_};
-    result.tensor_maps[0].box = {kDepth, rows};
-    result.tensor_maps[1].box = {kDepth, 2, 4, 4, columns / 32};
+    result.tensor_maps[0].box = {depth_, rows};
+    result.tensor_maps[1].box = {depth_, 2, 4, run_ / 2, columns / (4 * run_)};
     return result;
   }
 
@@ -251,7 +285,11 @@ class HopperWriter {
   const Task& task_;
   const Product& product_;
   Printer out_;
+  int size_;   // Of an element.
+  int depth_;  // Of a step.
+  int run_;
   Sym steps_;
+  Shape window_;  // As Window in the kernel.
   plan::TensorMap a_{};
   plan::TensorMap b_{};
   std::array<std::string, 2> problems_;
@@ -259,10 +297,11 @@ class HopperWriter {
 
 }  // namespace
 
-std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when) {
-  if (!writer.target().has_hopper() || never(when)) return {};
+std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when,
+                                               Sym tried) {
+  if (!writer.target().has_hopper() || splits_floats(writer.target(), product) || never(when)) return {};
   HopperWriter hopper(writer, task, product);
-  return hopper.describe() ? hopper.emit(when) : std::vector<plan::Variant>();
+  return hopper.describe() ? hopper.emit(when, tried) : std::vector<plan::Variant>();
 }
 
 }  // namespace kiln::cuda

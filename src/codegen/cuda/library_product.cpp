@@ -127,7 +127,8 @@ class LibraryProduct {
                               start_of(epilogue.bias),
                               start_of(epilogue.residual),
                               epilogue.relu,
-                              target.matmul_tf32};
+                              target.matmul_tf32,
+                              target.workspace_bytes};
     }
     if (node->rank() > 5 || a->kind != Kind::Load) return std::nullopt;
     plan::ConvolutionCall convolution{a->dtype,
@@ -143,7 +144,8 @@ class LibraryProduct {
                                       start_of(epilogue.bias),
                                       start_of(epilogue.residual),
                                       epilogue.relu,
-                                      target.convolution_tf32};
+                                      target.convolution_tf32,
+                                      target.workspace_bytes};
     if (node->rank() == 3) {
       for (Shape* shape : {&convolution.x_shape, &convolution.weight_shape, &convolution.out_shape})
         shape->emplace_back(1);

@@ -7,14 +7,53 @@
 #include "support/containers.h"
 
 namespace kiln::cuda {
+namespace {
+
+// Whether arithmetic outweighs memory traffic and launches.
+Sym is_heavy(const Product& product) {
+  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  return batch.extent * m.extent * n.extent * k.extent >= (int64_t{1} << 29) & k.extent >= 256 & n.extent >= 64 &
+         node->operands[1]->shape[1] >= (node->is<op::Convolution>() ? 32 : 0);
+}
+
+// For heavy products. Only data center GPUs do three TF32 products sooner than one in float32.
+bool libraries_beat_mma(const Target& target, const Product& product) {
+  return !splits_floats(target, product) || (target.architecture != 80 && target.architecture != 90);
+}
+
+// The sizes near the usual ones, if the tuner should time the product there.
+Sym sizes_on_trial(const Target& target, const Task& task, const Product& product) {
+  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  // Timed alone, a short kernel has its weights in the cache, and so misleads more than the estimate does.
+  const int64_t least_work = int64_t{1} << (target.optimization_level == kDefaultLevel ? 32 : 29);
+  const bool worth_it = target.optimization_level == kHighestLevel ||
+                        (batch.extent * m.extent * n.extent * k.extent).hint() >= least_work;
+  // A trial runs on whatever its buffers hold, which must not be taken for indices.
+  const bool gathers =
+      task.pool->any_of([](const ExprNode& load) { return load.kind == ExprNode::Kind::Load && !load.inputs.empty(); });
+  Sym near = target.tunes && worth_it && !gathers;
+  for (const Sym extent : {batch.extent, m.extent, n.extent, k.extent}) {
+    near = near & extent >= extent.hint() * 7 / 8 &
+           extent <= (extent == m.extent ? round_up(extent.hint(), 64) : extent.hint());
+  }
+  return near;
+}
+
+}  // namespace
 
 Sym loads_vectors(const Task& task, Expr load, const Axis& axis) {
-  if (load->kind != ExprNode::Kind::Load || !is_half(load->dtype)) return 0;
-  const Sym first = Sym::axis(kFirstFreeAxis, ceil_div(axis.extent, 8)) * 8;
+  if (load->kind != ExprNode::Kind::Load) return 0;
+  const int run = run_length(load->dtype);
+  const Sym first = Sym::axis(kFirstFreeAxis, ceil_div(axis.extent, run)) * run;
   const Expr low = Substitution(*task.pool, {axis.variable}, {first})(load);
-  const Expr high = Substitution(*task.pool, {axis.variable}, {first + 7})(load);
-  if (high->index != low->index + 7 || high->guard != low->guard) return 0;
-  return equal(axis.extent % 8, 0) & always_divisible(low->index, 8);
+  const Expr high = Substitution(*task.pool, {axis.variable}, {first + (run - 1)})(load);
+  if (high->index != low->index + (run - 1) || high->guard != low->guard) return 0;
+  return equal(axis.extent % run, 0) & always_divisible(low->index, run);
+}
+
+bool splits_floats(const Target& target, const Product& product) {
+  const bool tf32 = product.node->is<op::Convolution>() ? target.convolution_tf32 : target.matmul_tf32;
+  return product.a->dtype == DType::F32 && !tf32;
 }
 
 std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
@@ -37,7 +76,7 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
 
 std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product) {
   approximate_for(out, product.store);
-  int lanes = 8;
+  int lanes = run_length(product.a->dtype);
   while (!always(equal(product.n.extent % lanes, 0))) lanes /= 2;
   std::string code =
       text("using Element = {};\nstatic constexpr int kLanes = {};\nstatic constexpr bool kBIsWeight = {};\n",
@@ -45,7 +84,7 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
            writer.buffer(task.slots[product.b->slot]).storage.kind == plan::Storage::Kind::Weight);
   code += size_function(out, "m", product.m.extent);
   code += size_function(out, "n", product.n.extent);
-  code += size_function(out, "k", product.k.extent);
+
   std::vector<Store> stores;
   const auto store_of = [&](Substitution& here, int lane) {
     const Expr sum = out.pool().add({.kind = ExprNode::Kind::Product, .dtype = DType::F32, .slot = lane});
@@ -73,18 +112,27 @@ plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, cons
 
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product) {
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  const Target& target = writer.target();
   const Sym usable =
-      loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & m.extent < (1 << 30);
+      target.has_tensor_cores_for(a->dtype)
+          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & m.extent < (1 << 30)
+          : 0;
   // With fewer rows, most of wgmma's smallest tile would be wasted.
   const Sym tall = at_least_sizes(m.extent > 32) | m.extent > 32;
-  std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall);
+  const Sym tried = sizes_on_trial(target, task, product) & usable;
+  std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall, tried);
   const Sym left = variants.empty() ? 1 : !tall;
-  // Where arithmetic outweighs memory traffic and launches, the libraries beat mma.sync.
-  const Sym heavy = batch.extent * m.extent * n.extent * k.extent >= (int64_t{1} << 29) & k.extent >= 256 &
-                    n.extent >= 64 & node->operands[1]->shape[1] >= (node->is<op::Convolution>() ? 32 : 0);
-  variants =
-      concatenated(variants, emit_library_product(writer, task, product, (variants.empty() ? heavy : 0) | !usable));
-  variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left));
+  const Sym for_library = variants.empty() && libraries_beat_mma(target, product) ? is_heavy(product) : 0;
+  // cuDNN takes milliseconds over each new size, and a second to start.
+  const bool convolves = node->is<op::Convolution>();
+  if ((!convolves || target.optimization_level > kDefaultLevel) && (for_library & left).hint() == 0) {
+    auto trial =
+        emit_library_product(writer, task, product, tried & (convolves ? equal(m.extent, m.extent.hint()) : 1));
+    std::erase_if(trial, [](const plan::Variant& variant) { return variant.when.hint() == 0; });
+    if (!trial.empty()) variants.insert(variants.begin(), {trial[0].when, trial[0].launches, true});
+  }
+  variants = concatenated(variants, emit_library_product(writer, task, product, for_library | !usable));
+  variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left, tried & left));
   if (!always(usable)) variants = concatenated(variants, emit_loops(writer, {{&task, as_loops(product, *task.pool)}}));
   return variants;
 }

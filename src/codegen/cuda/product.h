@@ -5,9 +5,11 @@
 
 namespace kiln::cuda {
 
-// The condition under which eight steps along the axis load 16 aligned bytes.
+// The condition under which runs along the axis load as 16 aligned bytes.
 Sym loads_vectors(const Task& task, Expr load, const Axis& axis);
-// The members that every Problem has: its element type, its sizes and its epilogue.
+// Whether the product is in float32 and may not be rounded to TF32.
+bool splits_floats(const Target& target, const Product& product);
+// The members that every Problem has: its element type, the sizes of its result and its epilogue.
 std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product);
 // A function of a run's place, which loads what `lane` needs for each result, and returns one that runs `body`.
 std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
@@ -20,8 +22,11 @@ Sym at_least_sizes(Sym expression);
 plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product);
 
 // Each gives variants for the sizes at which `when` holds, or none if its kernels cannot express the product.
+// Its other tilings go on trial for the sizes at which `tried` holds.
 std::vector<plan::Variant> emit_library_product(PlanWriter& writer, const Task& task, const Product& product, Sym when);
-std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when);
-std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& task, const Product& product, Sym when);
+std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when,
+                                               Sym tried);
+std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& task, const Product& product, Sym when,
+                                               Sym tried);
 
 }  // namespace kiln::cuda

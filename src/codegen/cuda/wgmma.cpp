@@ -12,17 +12,18 @@ std::string wgmma_functions(DType type, int columns) {
                             const std::string& operands, std::string_view inputs) {
     return text(
         "KILN_INLINE void {0}(float (&sums)[{1}][4], {2}) {{\n"
-        "  asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{3}, 0; wgmma.mma_async.sync.aligned.m64n{4}k16.f32.{5}.{5} "
-        "\"\n"
+        "  asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{3}, 0; wgmma.mma_async.sync.aligned.m64n{4}{5} \"\n"
         "               \"{{{6}}}, {7}; }}\"\n"
         "               : {8}\n               : {9});\n}}\n",
-        name, columns / 8, parameters, predicate, columns, storage_name(type),
+        name, columns / 8, parameters, predicate, columns,
+        is_half(type) ? text("k16.f32.{0}.{0}", storage_name(type)) : "k8.f32.tf32.tf32",
         join(mapped(registers, [](int i) { return text("%{}", i); })), operands,
         join(mapped(registers, [](int i) { return text("\"+f\"(sums[{}][{}])", i / 4, i % 4); })), inputs);
   };
   return text(
       "namespace kiln {{\n{}{}}}\n",
-      function("multiply_tile", "u64 a, u64 b, int adds", count + 2, text("%{}, %{}, p, 1, 1, 0, 0", count, count + 1),
+      function("multiply_tile", "u64 a, u64 b, int adds", count + 2,
+               text("%{}, %{}, p, 1, 1{}", count, count + 1, is_half(type) ? ", 0, 0" : ""),
                R"("l"(a), "l"(b), "r"(adds))"),
       function("multiply_fragment", "const unsigned (&a)[4], u64 b", count + 5,
                text("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1, 1", count, count + 1, count + 2, count + 3, count + 4),

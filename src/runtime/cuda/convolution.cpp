@@ -17,6 +17,7 @@ struct Problem {
   Sizes x, weight, out, stride, padding, dilation;
   std::array<int64_t, kFirstVirtual> alignments;  // 0 for a tensor that is absent.
   bool relu, tf32;
+  int64_t workspace_bytes;
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -222,7 +223,7 @@ PreparedCall Convolutions::prepare(const Problem& problem) {
             .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {configuration})
             .finalize();
         const auto workspace = plan.values<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1);
-        if (!workspace.empty() && workspace[0] <= kMaxWorkspaceBytes) {
+        if (!workspace.empty() && workspace[0] <= problem.workspace_bytes) {
           return std::make_shared<Convolution>(*this, plan, workspace[0], adds_residual);
         }
       }
@@ -249,7 +250,8 @@ PreparedCall prepare(const Gpu& gpu, const plan::ConvolutionCall& call, const Fr
                                                  {alignment(call.x), alignment(call.weight), alignment(call.out),
                                                   alignment(call.bias), alignment(call.residual)},
                                                  call.relu,
-                                                 call.tf32});
+                                                 call.tf32,
+                                                 workspace_limit(call.workspace_bytes, kMaxWorkspaceBytes)});
 }
 
 }  // namespace kiln::runtime::cuda

@@ -51,11 +51,14 @@ Gpu::Gpu(SharedLibrary driver, int index, bool real) : Driver{std::move(driver)}
     fail(Fault::Environment, "Kiln needs a GPU of compute capability 8.0 or more, but cuda:{} has {}.{}", index, major,
          minor);
   }
+  std::array<char, 256> name{};
+  check(cuDeviceGetName(name.data(), name.size(), device), "describe the GPU");
   target_ = {.device = {Device::Kind::Cuda, index},
              .processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
              .architecture = (major * 10) + minor,
              .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-             .real_gpu = real};
+             .real_gpu = real,
+             .name = name.data()};
   check(cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
 }
 

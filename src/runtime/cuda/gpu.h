@@ -16,6 +16,7 @@ struct Driver {
   KILN_IMPORT(cuGetErrorString);
   KILN_IMPORT(cuDeviceGet);
   KILN_IMPORT(cuDeviceGetCount);
+  KILN_IMPORT(cuDeviceGetName);
   KILN_IMPORT(cuDeviceGetAttribute);
   KILN_IMPORT(cuDevicePrimaryCtxRetain);
   KILN_IMPORT(cuCtxGetCurrent);

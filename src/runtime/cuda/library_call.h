@@ -22,6 +22,8 @@ using PreparedCall = std::shared_ptr<const LibraryCall>;
 PreparedCall prepare(const Gpu& gpu, const plan::MatmulCall& call, const Frame& frame);
 PreparedCall prepare(const Gpu& gpu, const plan::ConvolutionCall& call, const Frame& frame);
 
+inline int64_t workspace_limit(int64_t asked, int64_t most) { return asked == 0 ? most : std::min(asked, most); }
+
 // What can be promised of the address for these sizes, wherever its storage lies.
 inline int64_t alignment_of(const plan::Pointer& pointer, const Frame& frame) {
   const int64_t bits = frame(pointer.byte_offset) | plan::kAlignment;

@@ -8,7 +8,7 @@
 namespace kiln::runtime::cuda {
 namespace {
 
-constexpr uint64_t kWorkspaceBytes = 32 << 20;
+constexpr int64_t kMaxWorkspaceBytes = 32 << 20;
 
 // A matrix as cuBLASLt stores it.
 struct Operand {
@@ -24,6 +24,7 @@ struct Problem {
   Operand first, second, out;
   int64_t bias_alignment;  // 0 for no bias.
   bool residual, relu, tf32;
+  int64_t workspace_bytes;
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -83,7 +84,7 @@ class Matmul final : public LibraryCall {
     const auto wish = [&](auto attribute, auto value) {
       lt_.set(lt_.cublasLtMatmulPreferenceSetAttribute, wishes, attribute, value);
     };
-    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem_.workspace_bytes);
     // The other schemes round partial sums to the output's type.
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem_.first.alignment);
@@ -101,7 +102,7 @@ class Matmul final : public LibraryCall {
     return found > 0;
   }
 
-  int64_t workspace_bytes() const override { return kWorkspaceBytes; }
+  int64_t workspace_bytes() const override { return problem_.workspace_bytes; }
 
   void run(const Launch& launch, const Frame& frame, std::byte* workspace, CUstream stream) const override {
     static constexpr std::array<float, 2> kFloats{0, 1};
@@ -116,7 +117,7 @@ class Matmul final : public LibraryCall {
     lt_.check(lt_.cublasLtMatmul(lt_.handle, operation_.get(), factor(true), at(call.b.data), first_.get(),
                                  at(call.a.data), second_.get(), factor(problem_.residual),
                                  at(call.residual.value_or(call.out.data)), out_.get(), at(call.out.data), out_.get(),
-                                 &choice_.algo, workspace, kWorkspaceBytes, stream));
+                                 &choice_.algo, workspace, problem_.workspace_bytes, stream));
   }
 
  private:
@@ -197,9 +198,10 @@ PreparedCall prepare(const Gpu& gpu, const plan::MatmulCall& call, const Frame& 
     return nullptr;
   }
   if (call.residual) out->alignment = std::gcd(out->alignment, alignment_of(*call.residual, frame));
-  return prepare_once<CublasLt>(gpu, Problem{call.dtype, static_cast<int32_t>(frame(call.batch)), *first, *second, *out,
-                                             call.bias ? alignment_of(*call.bias, frame) : 0, call.residual.has_value(),
-                                             call.relu, call.tf32 && call.dtype == DType::F32});
+  return prepare_once<CublasLt>(
+      gpu, Problem{call.dtype, static_cast<int32_t>(frame(call.batch)), *first, *second, *out,
+                   call.bias ? alignment_of(*call.bias, frame) : 0, call.residual.has_value(), call.relu,
+                   call.tf32 && call.dtype == DType::F32, workspace_limit(call.workspace_bytes, kMaxWorkspaceBytes)});
 }
 
 }  // namespace kiln::runtime::cuda

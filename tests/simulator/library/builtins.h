@@ -185,6 +185,15 @@ void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
                 sum);
 }
 
+inline void mma_tf32(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  const unsigned fragments[] = {a[0], a[1], a[2], a[3], b0, b1};
+  in_whole_warp(simulator::WarpOperation::MmaTf32, fragments, sum);
+}
+inline float round_to_tf32(float x) {
+  return x - x != 0 ? x : __builtin_bit_cast(float, (__builtin_bit_cast(unsigned, x) + 0x1000) & 0xffffe000);
+}
+inline float clamp_magnitude(float x, float limit) { return __builtin_fminf(__builtin_fmaxf(x, -limit), limit); }
+
 template <bool kBrainFloat>
 unsigned pack_pair(float low, float high) {
   const auto round = simulator::machine->round_to_half;

@@ -14,6 +14,7 @@ enum class WarpOperation : unsigned char {
   LoadMatricesTransposed,
   MmaHalf,
   MmaBrainFloat,
+  MmaTf32,
 };
 
 // One lane's part in an instruction that a warp executes together.

@@ -6,19 +6,19 @@ namespace kiln {
 template <class Problem, int kRowWarps, int kKeyWarps, int kKeysPerWarp, int kTeam, int kSharedBytes>
 struct Attention {
   using Element = typename Problem::Element;
-  static constexpr bool kBrainFloat = kSame<Element, bf16>;
+  static constexpr int kRun = kRunOf<Element>;
   static constexpr int kGroup = Problem::kGroup;
   static constexpr int kThreads = 32 * kRowWarps * kKeyWarps;
   static constexpr int kRows = 16 * kRowWarps;
   static constexpr int kKeys = kKeyWarps * kKeysPerWarp;
   static constexpr int kDepth = (Problem::kDepth + 15) / 16 * 16;
   static constexpr int kValueDepth = (Problem::kValueDepth + 15) / 16 * 16;
-  static constexpr int kPitch = kDepth + 8;
-  static constexpr int kValuePitch = kValueDepth + 8;
-  static constexpr int kStageElements = kKeys * (kPitch + kValuePitch + 2);
+  static constexpr int kPitch = kDepth + kRun;
+  static constexpr int kValuePitch = kValueDepth + kRun;
+  static constexpr int kStageElements = kKeys * (kPitch + kValuePitch + (4 / sizeof(Element)));
   static constexpr int kPartFloats = kRows * kValuePitch;
   static constexpr int kOwnBytes = kSharedBytes - (kTeam > 1 ? kTeam * kPartFloats * 4 : 0);
-  static_assert(kKeys <= kThreads && (kRows * kPitch + 2 * kStageElements) * 2 <= kOwnBytes &&
+  static_assert(kKeys <= kThreads && (kRows * kPitch + 2 * kStageElements) * sizeof(Element) <= kOwnBytes &&
                 kKeyWarps * kPartFloats * 4 <= kOwnBytes);
   using Softmax = RunningSoftmax<Problem, kKeysPerWarp, kValueDepth>;
 
@@ -67,16 +67,19 @@ struct Attention {
   KILN_INLINE void attend(int step) {
     const int own_keys = key_warp * kKeysPerWarp;
     typename Softmax::Scores scores = {};
-    unsigned left[4];
-    unsigned right[4];
+    unsigned fragment[4];
+    Operand<Problem> left;
+    Operand<Problem> right;
 #pragma unroll
-    for (int depth = 0; depth < kDepth; depth += 16) {
-      load_left<kPitch>(left, queries, warp_row, depth);
+    for (int depth = 0; depth < kDepth; depth += 2 * kRun) {
+      load_left<kPitch>(fragment, queries, warp_row, depth);
+      left.take(fragment);
 #pragma unroll
       for (int key = 0; key < kKeysPerWarp; key += 16) {
-        load_right<kPitch, true>(right, key_tile(step), depth, own_keys + key);
-        mma<kBrainFloat>(scores[key / 8], left, right[0], right[1]);
-        mma<kBrainFloat>(scores[(key / 8) + 1], left, right[2], right[3]);
+        load_right<kPitch, Lying::AlongDepth>(fragment, key_tile(step), depth, own_keys + key);
+        right.take(fragment);
+        left.multiply(scores[key / 8], right, 0);
+        left.multiply(scores[(key / 8) + 1], right, 1);
       }
     }
     Softmax::mask(
@@ -84,13 +87,15 @@ struct Attention {
         first_key(step) + own_keys, key_biases(step) + own_keys, scores);
     softmax.weigh(scores, 1);
 #pragma unroll
-    for (int key = 0; key < kKeysPerWarp; key += 16) {
-      Softmax::pack(scores, key, left);
+    for (int key = 0; key < kKeysPerWarp; key += 2 * kRun) {
+      Softmax::pack(scores, key, fragment);
+      left.take(fragment);
 #pragma unroll
       for (int column = 0; column < kValueDepth; column += 16) {
-        load_right<kValuePitch, false>(right, value_tile(step), own_keys + key, column);
-        mma<kBrainFloat>(softmax.sums[column / 8], left, right[0], right[1]);
-        mma<kBrainFloat>(softmax.sums[(column / 8) + 1], left, right[2], right[3]);
+        load_right<kValuePitch, Lying::AlongColumnsForSums>(fragment, value_tile(step), own_keys + key, column);
+        right.take(fragment);
+        left.multiply(softmax.sums[column / 8], right, 0);
+        left.multiply(softmax.sums[(column / 8) + 1], right, 1);
       }
     }
   }

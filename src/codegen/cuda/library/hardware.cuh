@@ -52,19 +52,43 @@ __device__ inline void load_matrices_transposed(unsigned (&out)[4], const void* 
                : "memory");
 }
 
-// mma.sync m16n8k16: sum += a * b, on bfloat16 or float16 fragments.
-template <bool kBrainFloat>
-__device__ inline void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#define KILN_MMA(type)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+#define KILN_MMA(depth, type)                                                \
+  asm("mma.sync.aligned.m16n8" depth ".row.col.f32." type "." type           \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// mma.sync m16n8k16: sum += a * b, on bfloat16 or float16 fragments.
+template <bool kBrainFloat>
+__device__ inline void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   if constexpr (kBrainFloat) {
-    KILN_MMA("bf16");
+    KILN_MMA("k16", "bf16");
   } else {
-    KILN_MMA("f16");
+    KILN_MMA("k16", "f16");
   }
+}
+// mma.sync m16n8k8, on TF32 fragments. It ignores the last 13 bits of each.
+__device__ inline void mma_tf32(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  KILN_MMA("k8", "tf32");
+}
+
+__device__ inline float round_to_tf32(float x) {
+  unsigned bits = 0;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+  return __uint_as_float(bits);
+}
+// NaN gives one of the limits.
+__device__ inline float clamp_magnitude(float x, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return fminf(fmaxf(x, -limit), limit);
+#endif
 }
 
 // Rounds two floats to bfloat16 or float16, the first into the low bits.

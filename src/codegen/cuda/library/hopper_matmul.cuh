@@ -3,25 +3,35 @@
 // With many tiles, each block works through several, with two warpgroups: one multiplies while the other finishes.
 // With few (`kSplits`), a cluster takes one tile, and its blocks split the depth.
 //
-// b's columns are loaded in an order that leaves each thread with runs of eight neighbouring results, so the epilogue
+// b's columns are loaded in an order that leaves each thread with runs of neighbouring results, so the epilogue
 // works straight from registers.
 namespace kiln {
 
-template <class Problem, int kColumns, int kStages, bool kSplits>
+// A convolution's geometry, in pairs along x and y. Like the product's sizes, it comes as arguments, so that most
+// layers of a network share their kernels.
+struct Window {
+  int channels, taps_across;
+  int width, height;  // Of the result.
+  int stride[2], corner[2], dilation[2];
+};
+
+// With `kColumnsFit`, the columns are a whole number of tiles, which spares an address for each run.
+template <class Problem, int kColumns, bool kColumnsFit, int kStages, bool kSplits>
 struct HopperMatmul {
+  static constexpr int kRun = kRunOf<typename Problem::Element>;
   static constexpr int kGroups = kSplits ? 1 : 2;
   static constexpr int kRowTiles = kSplits ? 1 : 2;
   static constexpr int kRows = 64 * kRowTiles;
-  static constexpr int kDepth = 64;
-  static constexpr int kRuns = kRowTiles * 2 * kColumns / 32;  // For each thread.
+  static constexpr int kDepth = 8 * kRun;
+  static constexpr int kRuns = kRowTiles * 2 * kColumns / (4 * kRun);  // For each thread.
 
   struct Shared {
     struct {
-      char a[kRows * kDepth * 2];
-      char b[kColumns * kDepth * 2];
+      char a[kRows * 128];
+      char b[kColumns * 128];
     } stages[kStages];
     Barrier full[8], empty[8], exchanged[2];
-    float exchange[kRuns * 4][256];  // Only a cluster has room for this.
+    float exchange[kRuns * 4][32 * kRun];  // Only a cluster has room for this.
   };
 
   const i64* args;
@@ -36,7 +46,7 @@ struct HopperMatmul {
   int tiles = row_blocks * column_blocks;
   int first_tile = blockIdx.x >> (31 - __clz(team));
   int tile_stride = kSplits ? tiles : gridDim.x;
-  int all_steps = (Problem::k(args) + kDepth - 1) / kDepth;
+  int all_steps = Problem::steps(args);
   int first_step = all_steps * rank >> (31 - __clz(team));
   int steps = (all_steps * (rank + 1) >> (31 - __clz(team))) - first_step;
 
@@ -63,34 +73,84 @@ struct HopperMatmul {
     }
   };
 
-  KILN_INLINE void load_b(int stage, int step, int n0) const {
+  // Where a step lies along the depth. A tap's last step may run past its channels, where a is zero.
+  struct Cursor {
+    Window window;
+    int k = 0, channel = 0, tap_x = 0, tap_y = 0;
+
+    KILN_INLINE Cursor(const i64* args, int step) : window(Problem::window(args)), k(step * kDepth) {
+      if constexpr (Problem::kHasWindow) {
+        const int steps_of_tap = (window.channels + kDepth - 1) / kDepth;
+        const int tap = quotient(step, steps_of_tap);
+        channel = (step - (tap * steps_of_tap)) * kDepth;
+        tap_y = quotient(tap, window.taps_across);
+        tap_x = tap - (tap_y * window.taps_across);
+        k = (tap * window.channels) + channel;
+      }
+    }
+    KILN_INLINE void advance() {
+      k += kDepth;
+      if (!Problem::kHasWindow || (channel += kDepth) < window.channels) return;
+      k -= channel - window.channels;
+      channel = 0;
+      if (++tap_x == window.taps_across) tap_x = 0, ++tap_y;
+    }
+  };
+
+  // A tile's corner, and for a convolution the corner of its first window.
+  struct Source {
+    Corner corner;
+    int x, y, image;
+  };
+  KILN_INLINE Source source_of(int tile, const Window& window) const {
+    const Corner corner = corner_of(tile);
+    if constexpr (!Problem::kHasWindow) return {corner};
+    const int line = quotient(corner.m, window.width);
+    const int image = quotient(line, window.height);
+    return {corner, ((corner.m - (line * window.width)) * window.stride[0]) + window.corner[0],
+            ((line - (image * window.height)) * window.stride[1]) + window.corner[1], image};
+  }
+
+  KILN_INLINE void load_a(int stage, const Source& from, const Cursor& at) const {
+    if constexpr (Problem::kHasWindow) {
+      load_pixels(shared.stages[stage].a, shared.full + stage, maps, at.channel, from.x, from.y, from.image,
+                  at.tap_x * at.window.dilation[0], at.tap_y * at.window.dilation[1]);
+    } else {
+      load_box(shared.stages[stage].a, shared.full + stage, maps, at.k, from.corner.m);
+    }
+  }
+  KILN_INLINE void load_b(int stage, const Source& from, const Cursor& at) const {
     shared.full[stage].arrive_expecting(sizeof shared.stages[stage]);
-    load_deep_box(shared.stages[stage].b, shared.full + stage, maps + 1, (first_step + step) * kDepth, n0 / 32);
+    load_deep_box(shared.stages[stage].b, shared.full + stage, maps + 1, at.k, from.corner.n / (4 * kRun));
   }
 
   KILN_INLINE void produce() const {
-    Corner corner = corner_of(first_tile);
+    const Cursor start(args, first_step);
+    Source from = source_of(first_tile, start.window);
     // Weights start to arrive while the kernel before this one still runs.
     int early = 0;
     if constexpr (Problem::kBIsWeight) {
+      Cursor at = start;
 #pragma unroll 1
-      for (; early < kStages && early < steps; ++early) load_b(early, early, corner.n);
+      for (; early < kStages && early < steps; ++early, at.advance()) load_b(early, from, at);
 #pragma unroll 1
-      for (int step = early; kSplits && step < steps; ++step)
-        prefetch_deep_box(maps + 1, (first_step + step) * kDepth, corner.n / 32);
+      for (int step = early; kSplits && step < steps; ++step, at.advance())
+        prefetch_deep_box(maps + 1, at.k, from.corner.n / (4 * kRun));
     }
     Ring ring;
     wait_for_previous_kernel();
-    for (int tile = first_tile; tile < tiles; corner = corner_of(op::min(tile += tile_stride, tiles - 1)), early = 0) {
+    for (int tile = first_tile;; early = 0) {
+      Cursor at = start;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, ring.advance(1)) {
+      for (int step = 0; step < steps; ++step, ring.advance(1), at.advance()) {
         if (step >= early) {
           shared.empty[ring.stage].wait(ring.parity ^ 1);
-          load_b(ring.stage, step, corner.n);
+          load_b(ring.stage, from, at);
         }
-        Problem::load_a(args, corner.m, (first_step + step) * kDepth, shared.stages[ring.stage].a,
-                        shared.full + ring.stage, maps);
+        load_a(ring.stage, from, at);
       }
+      if (kSplits || (tile += tile_stride) >= tiles) return;
+      from = source_of(tile, start.window);
     }
   }
 
@@ -110,7 +170,7 @@ struct HopperMatmul {
       shared.full[ring.stage].wait(ring.parity);
       begin_products();
 #pragma unroll
-      for (int slice = 0; slice < kDepth / 16; ++slice) {
+      for (int slice = 0; slice < 4; ++slice) {
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) {
           multiply_tile(sums[i], a + (i * 512) + (2 * slice), b + (2 * slice),
@@ -129,18 +189,17 @@ struct HopperMatmul {
   static KILN_INLINE int row_of(int run) {
     return (run / 2 % kRowTiles * 64) + (threadIdx.x / 32 % 4 * 16) + (run % 2 * 8) + (threadIdx.x % 32 / 4);
   }
-  static KILN_INLINE int column_of(int run) { return (run / 2 / kRowTiles * 32) + (threadIdx.x % 4 * 8); }
+  static KILN_INLINE int column_of(int run) { return ((run / 2 / kRowTiles * 4) + (threadIdx.x % 4)) * kRun; }
   static KILN_INLINE float& sum_at(Sums& sums, int run, int i) {
-    return sums[run / 2 % kRowTiles][(run / 2 / kRowTiles * 4) + (i / 2)][(run % 2 * 2) + (i % 2)];
+    return sums[run / 2 % kRowTiles][(run / 2 / kRowTiles * kRun / 2) + (i / 2)][(run % 2 * 2) + (i % 2)];
   }
 
-  // Whether columns fit is known when compiling, which spares an address for each run.
   KILN_INLINE bool is_inside(Corner corner, int run) const {
-    return corner.m + row_of(run) < m && (n % kColumns == 0 || corner.n + column_of(run) < n);
+    return corner.m + row_of(run) < m && (kColumnsFit || corner.n + column_of(run) < n);
   }
   KILN_INLINE Corner nearest_inside(Corner corner, int run) const {
     const int column = corner.n + column_of(run);
-    return {op::min(corner.m + row_of(run), m - 1), n % kColumns == 0 ? column : op::min(column, n - 8)};
+    return {op::min(corner.m + row_of(run), m - 1), kColumnsFit ? column : op::min(column, n - kRun)};
   }
 
   template <int kFirst, int kCount>
@@ -158,10 +217,10 @@ struct HopperMatmul {
       return Problem::seed(args, 0, at.m, at.n);
     });
     seeds.each([&](int run, const auto& seed) {
-      float values[8];
+      float values[kRun];
       seed(values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sum_at(sums, run, i) = values[i];
+      for (int i = 0; i < kRun; ++i) sum_at(sums, run, i) = values[i];
     });
 #pragma unroll
     for (auto& part : sums) pin(part);
@@ -176,9 +235,9 @@ struct HopperMatmul {
     constexpr int kNext = kRuns - kPrepared < kRoom ? kRuns - kPrepared : kRoom;
     const auto next = prepare<kPrepared, kNext>(corner);
     finishers.each([&](int run, const auto& finisher) {
-      float values[8];
+      float values[kRun];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = sum_at(sums, run, i);
+      for (int i = 0; i < kRun; ++i) values[i] = sum_at(sums, run, i);
       if (is_inside(corner, run)) finisher(values);
     });
     if constexpr (kNext > 0) finish<kPrepared, kPrepared + kNext>(sums, corner, next);
@@ -193,21 +252,24 @@ struct HopperMatmul {
     };
     wait_in_cluster();
 #pragma unroll
-    for (int half = 0; half < 2 * kRuns; ++half) {
-      const auto at = [&](int i) { return sum_at(sums, half / 2, (half % 2 * 4) + i); };
-      shared.exchanged->send(unit_of(half / 2) & (team - 1), place_of(half / 2, rank) + (half % 2 * 128),
+    for (int first = 0; first < kRuns * kRun; first += 4) {
+      const int run = first / kRun;
+      const auto at = [&](int i) { return sum_at(sums, run, (first % kRun) + i); };
+      shared.exchanged->send(unit_of(run) & (team - 1), place_of(run, rank) + (first % kRun * 32),
                              make_vector<float, 4>({at(0), at(1), at(2), at(3)}));
     }
     shared.exchanged->wait(0);
     finishers.each([&](int run, const auto& finisher) {
       if ((unit_of(run) & (team - 1)) != rank || !is_inside(corner, run)) return;
-      float values[8] = {};
+      float values[kRun] = {};
 #pragma unroll 2
       for (int part = 0; part < team; ++part) {
-        const auto low = load_vector<4>(place_of(run, part));
-        const auto high = load_vector<4>(place_of(run, part) + 128);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] += low[i], values[i + 4] += high[i];
+        for (int first = 0; first < kRun; first += 4) {
+          const auto four = load_vector<4>(place_of(run, part) + (first * 32));
+#pragma unroll
+          for (int i = 0; i < 4; ++i) values[first + i] += four[i];
+        }
       }
       finisher(values);
     });

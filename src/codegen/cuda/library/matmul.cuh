@@ -12,11 +12,13 @@ struct Matmul {
   static constexpr int kRowTiles = kRows / kRowWarps / 16;
   static constexpr int kColumnTiles = kColumns / kColumnWarps / 8;
   // Rows are padded by 16 bytes, so that the eight rows of a fragment lie in different banks.
-  static constexpr int kPitchA = kDepth + 8;
-  static constexpr int kPitchB = kAlongK ? kDepth + 8 : kColumns + 8;
+  static constexpr int kRun = kRunOf<Element>;
+  static constexpr int kPitchA = kDepth + kRun;
+  static constexpr int kPitchB = kAlongK ? kPitchA : kColumns + 8;
   static constexpr int kStageElements = (kRows * kPitchA) + ((kAlongK ? kColumns : kDepth) * kPitchB);
   static constexpr int kPitchSums = kColumns + 8;
-  static_assert(kStages * kStageElements * 2 <= kSharedBytes && kDepthWarps * kRows * kPitchSums * 4 <= kSharedBytes);
+  static_assert(kStages * kStageElements * sizeof(Element) <= kSharedBytes &&
+                kDepthWarps * kRows * kPitchSums * 4 <= kSharedBytes);
 
   const i64* args;
   int m = Problem::m(args);
@@ -48,7 +50,8 @@ struct Matmul {
 
   KILN_INLINE void load_b(int step) const {
     constexpr int kHeight = kAlongK ? kColumns : kDepth;
-    copy_tile<kHeight, kPitchB - 8, kPitchB, kThreads, Problem::kBIsSmall>(stage_b(step), [&](int row, int column) {
+    constexpr int kWidth = kAlongK ? kDepth : kColumns;
+    copy_tile<kHeight, kWidth, kPitchB, kThreads, Problem::kBIsSmall>(stage_b(step), [&](int row, int column) {
       const int depth = (step * kDepth) + (kAlongK ? column : row);
       const int at = n0 + (kAlongK ? row : column);
       return only_if(at < n && depth < k, Problem::b(args, batch, depth, at));
@@ -57,20 +60,23 @@ struct Matmul {
 
   KILN_INLINE void multiply(int step) {
 #pragma unroll
-    for (int slice = 0; slice < kDepth / 16 / kDepthWarps; ++slice) {
-      const int depth = (slice * kDepthWarps + warp_k) * 16;
-      unsigned a[kRowTiles][4];
+    for (int slice = 0; slice < kDepth / (2 * kRun) / kDepthWarps; ++slice) {
+      const int depth = (slice * kDepthWarps + warp_k) * 2 * kRun;
+      unsigned fragment[4];
+      Operand<Problem> a[kRowTiles];
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) load_left<kPitchA>(a[i], stage_a(step), warp_m + (16 * i), depth);
+      for (int i = 0; i < kRowTiles; ++i) {
+        load_left<kPitchA>(fragment, stage_a(step), warp_m + (16 * i), depth);
+        a[i].take(fragment);
+      }
 #pragma unroll
       for (int j = 0; j < kColumnTiles; j += 2) {
-        unsigned b[4];
-        load_right<kPitchB, kAlongK>(b, stage_b(step), depth, warp_n + (8 * j));
+        Operand<Problem> b;
+        load_right<kPitchB, kAlongK ? Lying::AlongDepth : Lying::AlongColumns>(fragment, stage_b(step), depth,
+                                                                               warp_n + (8 * j));
+        b.take(fragment);
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          mma<kSame<Element, bf16>>(sums[i][j], a[i], b[0], b[1]);
-          mma<kSame<Element, bf16>>(sums[i][j + 1], a[i], b[2], b[3]);
-        }
+        for (int i = 0; i < 2 * kRowTiles; ++i) a[i / 2].multiply(sums[i / 2][j + (i % 2)], b, i % 2);
       }
     }
   }

@@ -88,12 +88,16 @@ struct RunningSoftmax {
     }
   }
 
-  // The weights of 16 keys, as the left operand of the next product.
+  // The weights of two runs of keys, as the left operand of the next product.
   static KILN_INLINE void pack(const Scores& weights, int first_key, unsigned (&fragment)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float* pair = weights[(first_key / 8) + (i / 2)] + (i % 2 * 2);
-      fragment[i] = pack_pair<kSame<typename Problem::Element, bf16>>(pair[0], pair[1]);
+      if constexpr (kIsHalf<typename Problem::Element>) {
+        const float* pair = weights[(first_key / 8) + (i / 2)] + (i % 2 * 2);
+        fragment[i] = pack_pair<kSame<typename Problem::Element, bf16>>(pair[0], pair[1]);
+      } else {
+        fragment[i] = bitcast<unsigned>(weights[first_key / 8][(i % 2 * 2) + (i / 2)]);
+      }
     }
   }
 

@@ -2,6 +2,9 @@
 namespace kiln {
 
 constexpr unsigned kWholeWarp = 0xffffffff;
+// The elements in 16 bytes, which is what tensor cores are fed at a time.
+template <class T>
+constexpr int kRunOf = 16 / sizeof(T);
 
 // Neighbouring elements, held as whole words so that they move in as few instructions as can be.
 template <class T, int kCount>
