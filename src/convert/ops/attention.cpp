@@ -19,6 +19,23 @@ Tensor repeat_heads(Tensor x, Sym heads) {
   return x.view(replaced(x.shape(), 1, heads), [&](const Coordinates& at) { return replaced(at, 1, at[1] / repeats); });
 }
 
+Tensor every_nth_head(Tensor x, int64_t step) {
+  return x.view(replaced(x.shape(), 1, x.size(1) / step),
+                [&](const Coordinates& at) { return replaced(at, 1, at[1] * step); });
+}
+
+// Many models repeat their key and value heads themselves. The kernels would then read each one several times.
+int64_t head_repeats(Tensor k, Tensor v) {
+  const int64_t heads = k.size(1).constant().value_or(1);
+  for (int64_t step = heads; step > 1; --step) {
+    const auto is_repeated = [&](Tensor x) {
+      return repeat_heads(every_nth_head(x, step), heads).value() == x.value();
+    };
+    if (heads % step == 0 && is_repeated(k) && is_repeated(v)) return step;
+  }
+  return 1;
+}
+
 Tensor attend(const Call& c) {
   if (c.real("dropout_p") != 0) c.refuse("attention with dropout is random");
   for (int i = 1; i < std::ssize(c.node.results); ++i) {
@@ -35,6 +52,9 @@ Tensor attend(const Call& c) {
     k = repeat_heads(k, q.size(1));
     v = repeat_heads(v, q.size(1));
   }
+  const int64_t repeats = head_repeats(k, v);
+  k = every_nth_head(k, repeats);
+  v = every_nth_head(v, repeats);
 
   Tensor mask = c.tensor("attn_mask|attn_bias");
   if (mask) mask = with_one_batch_axis(mask, batch);
