@@ -10,6 +10,7 @@ import torch
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.nn import functional
 
 _SLICE = torch.ops.aten.slice.Tensor
 _SLICE_DEFAULTS = (0, None, None, 1)
@@ -19,11 +20,20 @@ _SLICE_DEFAULTS = (0, None, None, 1)
 def without_assumptions() -> Iterator[None]:
     """PyTorch assumes that a symbolic size is 2 or more, and so drops a branch on `n == 1`. Here it leaves a guard."""
     exact_slice = functools.partial(_slice, op_implementations_dict[_SLICE])
+    attend = functools.partial(_attend, functional.scaled_dot_product_attention)
     with (
         fx_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         mock.patch.dict(op_implementations_dict, {_SLICE: exact_slice}),
+        mock.patch.object(functional, "scaled_dot_product_attention", attend),
     ):
         yield
+
+
+def _attend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`is_causal=length > 1` is no longer decided by assumption, and PyTorch takes only a plain bool there."""
+    if "is_causal" in kwargs:
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return original(*args, **kwargs)
 
 
 def _slice(original: Callable[..., Any], mode: Any, op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

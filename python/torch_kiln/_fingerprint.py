@@ -65,12 +65,20 @@ class Fingerprints:
                     self._graph(node.meta[SUBGRAPH], sample) if isinstance(node.meta[SUBGRAPH], Graph) else object()
                 )
             elif not graphs.is_arithmetic(node):
-                numbers[node] = self._number((name, describe((node.args, node.kwargs)), result))
+                numbers[node] = self._number((name, describe(_arguments(node)), result))
                 effects += [numbers[node]] if node.op == "output" or graphs.has_effect(node) else []
         return tuple(effects)
 
     def _number(self, description: Hashable) -> int:
         return self._numbers.setdefault(description, len(self._numbers))
+
+
+def _arguments(node: Node) -> Any:
+    """PyTorch spells the bounds of a slice otherwise once they are fixed. Its end follows from its shape."""
+    if node.target is not torch.ops.aten.slice.Tensor:
+        return node.args, node.kwargs
+    arguments = graphs.arguments_of(node)
+    return arguments | {"start": arguments["start"] or 0, "end": None}
 
 
 def _identity(node: Node) -> Any:

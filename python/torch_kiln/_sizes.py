@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 from unittest import mock
@@ -40,6 +41,18 @@ _FOLDS = {
     "StrictLessThan": "<",
 }
 _MIRRORED = {"GreaterThan": "<=", "StrictGreaterThan": "<"}
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": lambda a, b: (a // (b + (b == 0))) * (b != 0),
+    "%": lambda a, b: a % (b + (b == 0)),
+    "min": lambda a, b: a + (b - a) * (b < a),
+    "max": lambda a, b: a + (b - a) * (b > a),
+    "==": lambda a, b: (a == b) * 1,
+    "!=": lambda a, b: (a != b) * 1,
+    "<=": lambda a, b: (a <= b) * 1,
+    "<": lambda a, b: (a < b) * 1,
+}
 
 
 class _InexpressibleError(Exception):
@@ -63,6 +76,13 @@ def fold(operation: str, sizes: list[Size]) -> Size:
     """Combines sizes in pairs, so that a long sum does not nest deeply."""
     half = len(sizes) // 2
     return (operation, fold(operation, sizes[:half]), fold(operation, sizes[half:])) if half else sizes[0]
+
+
+def evaluate(size: Size, symbols: dict[str, Any]) -> Any:
+    """The symbols' values are integers, or tensors of them."""
+    if isinstance(size, tuple):
+        return _OPERATIONS[size[0]](evaluate(size[1], symbols), evaluate(size[2], symbols))
+    return symbols[size] if isinstance(size, str) else size
 
 
 def keys_in(size: Any) -> list[str]:

@@ -1,8 +1,9 @@
 """One trace holds only where its guards do. This finds the traces that cover a module's ranges between them."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,35 +14,16 @@ from torch_kiln import _core
 from torch_kiln._build import Build
 from torch_kiln._errors import Error, UnsupportedOperatorError
 from torch_kiln._fingerprint import Fingerprints
+from torch_kiln._graphs import value_of
 from torch_kiln._module import Chooser
 from torch_kiln._settings import CompilationSettings
-from torch_kiln._sizes import INT64_MAX, Size, fold, keys_in
+from torch_kiln._sizes import INT64_MAX, Size, evaluate, fold, keys_in
 from torch_kiln._trace import Dimension, Tracer, size_at
 
 MOST_VARIANTS = 8
 _MOST_TRACES = 3 * MOST_VARIANTS
 _SAMPLES = 1 << 16
 _COMPARED_SAMPLES = 256
-
-_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "//": lambda a, b: (a // (b + (b == 0))) * (b != 0),
-    "%": lambda a, b: a % (b + (b == 0)),
-    "min": lambda a, b: a + (b - a) * (b < a),
-    "max": lambda a, b: a + (b - a) * (b > a),
-    "==": lambda a, b: (a == b) * 1,
-    "!=": lambda a, b: (a != b) * 1,
-    "<=": lambda a, b: (a <= b) * 1,
-    "<": lambda a, b: (a < b) * 1,
-}
-
-
-def _evaluate(size: Size, symbols: dict[str, Any]) -> Any:
-    """The symbols' values are integers, or tensors of them."""
-    if isinstance(size, tuple):
-        return _OPERATIONS[size[0]](_evaluate(size[1], symbols), _evaluate(size[2], symbols))
-    return symbols[size] if isinstance(size, str) else size
 
 
 def _substitute(size: Size, symbols: dict[str, Size]) -> Size:
@@ -57,7 +39,7 @@ def _by_dimension(sizes: Iterable[Any]) -> dict[str, Any]:
 def _verdicts(conditions: Sequence[Size], points: torch.Tensor) -> torch.Tensor:
     """A row for each condition, and a column for each point."""
     sizes = _by_dimension(points.T)
-    return torch.stack([_evaluate(condition, sizes) + points[:, 0] * 0 != 0 for condition in conditions])
+    return torch.stack([evaluate(condition, sizes) + points[:, 0] * 0 != 0 for condition in conditions])
 
 
 class Variant:
@@ -106,7 +88,7 @@ class Variant:
 
     def _fingerprint(self, prints: Fingerprints, points: torch.Tensor) -> Hashable:
         symbols = {key: _by_dimension(points.T)[str(position)] for key, position in self._symbols.items()}
-        values = functools.cache(lambda size: tuple((_evaluate(size, symbols) + points[:, 0] * 0).tolist()))
+        values = functools.cache(lambda size: tuple((evaluate(size, symbols) + points[:, 0] * 0).tolist()))
         return prints.of(self.build, lambda value: values(self.build.program.sizes.encode(value)))
 
 
@@ -157,11 +139,8 @@ def _assumptions(tracer: Tracer, variant: Variant) -> str:
 
 
 def _sample(tracer: Tracer, first: Variant) -> torch.Tensor:
-    """Rows of sizes, the nearest to the usual ones first. Dimensions with one range that the model ties stay tied."""
-    groups = [
-        (size, each.low, each.high) if isinstance(size, str) else i
-        for i, (size, each) in enumerate(zip(first.sizes, tracer.dimensions, strict=True))
-    ]
+    """Rows of sizes, the nearest to the usual ones first."""
+    groups = _tied_groups(tracer.dimensions, first)
     free = dict(zip(groups, tracer.dimensions, strict=True))
     if functools.reduce(operator.mul, (each.high - each.low + 1 for each in free.values())) <= _SAMPLES:
         axes = [torch.arange(each.low, each.high + 1, device="cpu") for each in free.values()]
@@ -171,19 +150,48 @@ def _sample(tracer: Tracer, first: Variant) -> torch.Tensor:
         numbers = [
             abs(n) for n in pytree.tree_leaves(first.conditions) if isinstance(n, int) and abs(n) < INT64_MAX // 2
         ]
-        columns = [_draw(each, numbers, generator) for each in free.values()]
+        columns = []
+        for each in free.values():
+            columns.append(_draw(each, numbers, columns, generator))
     points = torch.stack([columns[list(free).index(group)] for group in groups], 1)
     distances = (points.log1p() - points.new_tensor(tracer.usual_sizes()).log1p()).abs().sum(1)
     return points[(distances + 100 * (points <= 1).sum(1)).argsort(stable=True)]
 
 
-def _draw(dimension: Dimension, constants: list[int], generator: torch.Generator) -> torch.Tensor:
-    """Half are spread over the range, and half lie where a guard is likely to turn."""
-    random = {"size": (_SAMPLES,), "generator": generator, "device": "cpu"}
-    spread = torch.randint(dimension.low, dimension.high + 1, **random)  # type: ignore[call-overload]
+def _tied_groups(dimensions: list[Dimension], first: Variant) -> list[int]:
+    """A number for each dimension. Those with the same number get the same size in every trace.
+
+    Two with one range are tied if the model needs them equal, or if it compares them and one belongs to ids or a mask.
+    Such a model may accept a mask that is longer than its ids, by paths that nobody wants an engine for.
+    """
+    program = first.build.program
+    is_real = [value_of(program.inputs()[program.leaves[each.leaf]]).is_floating_point() for each in dimensions]
+    compared = [set(keys_in(condition)) for condition in first.conditions]
+    groups = list(range(len(dimensions)))
+    for (i, a), (j, b) in itertools.combinations(enumerate(dimensions), 2):
+        is_equal = isinstance(first.sizes[i], str) and first.sizes[i] == first.sizes[j]
+        go_together = a.leaf != b.leaf and (a.axis, a.usual) == (b.axis, b.usual) and not (is_real[i] and is_real[j])
+        is_tied = is_equal or (go_together and any(keys >= {str(i), str(j)} for keys in compared))
+        if is_tied and (a.low, a.high) == (b.low, b.high):
+            groups = [groups[i] if group == groups[j] else group for group in groups]
+    return groups
+
+
+def _draw(
+    dimension: Dimension, constants: list[int], others: list[torch.Tensor], generator: torch.Generator
+) -> torch.Tensor:
+    """Sizes spread over the range, sizes where a guard is likely to turn, and the sizes of other dimensions."""
+
+    def below(limit: int) -> torch.Tensor:
+        return torch.randint(limit, (_SAMPLES,), generator=generator, device="cpu")
+
+    def any_of(choices: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(choices).gather(0, below(len(choices))[None])[0]
+
+    spread = dimension.low + below(dimension.high - dimension.low + 1)
     marks = spread.new_tensor([dimension.low, dimension.usual, dimension.high, *constants])
-    near = marks[torch.randint(len(marks), **random)] + torch.randint(-2, 3, **random)  # type: ignore[call-overload]
-    return torch.where(torch.randint(2, **random) == 0, spread, near.clamp(dimension.low, dimension.high))  # type: ignore[call-overload]
+    near = marks[below(len(marks))] + below(5) - 2
+    return any_of([spread, near, any_of(others) if others else spread]).clamp(dimension.low, dimension.high)
 
 
 def chooser(variants: list[Variant], runners: list[_core.Runner], dimensions: list[Dimension]) -> Chooser:
@@ -194,7 +202,7 @@ def chooser(variants: list[Variant], runners: list[_core.Runner], dimensions: li
     @functools.lru_cache(maxsize=4096)
     def for_sizes(*sizes: int) -> _core.Runner:
         named = _by_dimension(sizes)
-        fitting = (runner for region, runner in regions if all(_evaluate(condition, named) for condition in region))
+        fitting = (runner for region, runner in regions if all(evaluate(condition, named) for condition in region))
         return next(fitting, runners[0])
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _core.Runner:
