@@ -18,7 +18,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
@@ -114,7 +114,9 @@ def is_random(node: Node) -> bool:
 def has_effect(node: Node) -> bool:
     """Whether the node matters although nothing reads it."""
     if isinstance(node.target, OpOverload):
-        return not node.target._schema.returns or is_random(node) or has_effects(node.target)
+        # Every rank has to run the same collectives in the same order, whether it reads their results or not.
+        is_collective = "c10d" in node.target.namespace
+        return is_collective or not node.target._schema.returns or is_random(node) or has_effects(node.target)
     return node.op == "call_function" and not is_item(node) and not pytree.tree_leaves(value_of(node))
 
 
@@ -185,6 +187,23 @@ def fake_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     mode: Any = detect_fake_mode((args, kwargs))
     with faking(mode), mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():
         return target(*args, **kwargs)
+
+
+def natural_type(op: OpOverload, node: Node, known: dict[Any, Any]) -> Any:
+    """The type of the operator's first result on the node's arguments, or None if it refuses them."""
+
+    def kind(argument: Any) -> Any:
+        value = value_of(argument) if isinstance(argument, Node) else argument
+        return (value.dtype, value.dim() == 0) if isinstance(value, torch.Tensor) else repr(value)
+
+    # A fake call takes milliseconds, and a model repeats the same few.
+    call = (op, repr(map_aggregate((node.args, node.kwargs), kind)))
+    if call not in known:
+        try:
+            known[call] = pytree.tree_leaves(fake_call(op, node.args, node.kwargs))[0].dtype
+        except RuntimeError:
+            known[call] = None
+    return known[call]
 
 
 def _fresh(value: Any) -> Any:

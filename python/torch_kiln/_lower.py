@@ -15,6 +15,7 @@ from torch_kiln import _core
 from torch_kiln import _graphs as graphs
 from torch_kiln._aliases import split_off_views
 from torch_kiln._assumptions import without_assumptions
+from torch_kiln._casts import spell_out_autocast
 from torch_kiln._decompositions import decomposition_of
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import INSIDE, SOURCE, SUBGRAPH, value_of
@@ -65,6 +66,7 @@ class Lowering:
         """Lowers the program. Returns the graph that makes the leaves of the result from the program's outputs."""
         program = self.program
         tidy(program.graph, program.mode)
+        spell_out_autocast(program.graph)
         program.graph = with_true_results(program.graph, program.mode)
         _warn_of_training(program.graph)
         views = split_off_views(program)

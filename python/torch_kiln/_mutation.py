@@ -9,7 +9,6 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
 
 from torch_kiln import _graphs as graphs
 from torch_kiln._errors import UnsupportedOperatorError
@@ -146,7 +145,7 @@ def _rename_writes(graph: Graph) -> dict[Node, Node] | None:
     # For each root, the nodes that share its memory, and whether each is the whole of it.
     sharers: dict[Node, dict[Node, bool]] = collections.defaultdict(dict)
     writes = []
-    known: dict[Any, bool] = {}
+    known: dict[Any, Any] = {}
     for node in graph.nodes:
         base = base_of(node)
         root = roots[node] = node if base is None else roots[base]
@@ -173,20 +172,10 @@ def _rename_writes(graph: Graph) -> dict[Node, Node] | None:
     return {root: node for root, node in current.items() if root.op == "placeholder"}
 
 
-def _keeps_type(node: Node, twin: OpOverload, known: dict[Any, bool]) -> bool:
+def _keeps_type(node: Node, twin: OpOverload, known: dict[Any, Any]) -> bool:
     """`half.add_(single)` and `x.lt_(y)` cast their results, and `x.t_()` changes what x is."""
-    if torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
-        return False
-
-    def kind(argument: Any) -> Any:
-        value = value_of(argument) if isinstance(argument, Node) else argument
-        return (value.dtype, value.dim() == 0) if isinstance(value, torch.Tensor) else repr(value)
-
-    # A fake call takes milliseconds, and a model repeats the same few.
-    call = (twin, repr(map_aggregate((node.args, node.kwargs), kind)))
-    if call not in known:
-        known[call] = getattr(graphs.fake_call(twin, node.args, node.kwargs), "dtype", None) == value_of(node).dtype
-    return known[call]
+    is_reshaped = torch.Tag.inplace_view in node.target.tags  # type: ignore[union-attr]
+    return not is_reshaped and graphs.natural_type(twin, node, known) == value_of(node).dtype
 
 
 def _escapes_its_schema(node: Node) -> bool:

@@ -44,6 +44,7 @@ class Program:
     guards: list[Any] | None = None
     takes_new_guards: bool = False  # Whether another trace will serve the sizes that a new guard shuts out.
     domain: Size | None = None  # Replaces the guards, where the program is known to hold beyond them.
+    examples: list[Any] | None = None  # A real value for each of `leaves`, to calibrate on.
 
     def inputs(self) -> dict[Source, Node]:
         """The placeholder of each source."""
@@ -106,6 +107,7 @@ def from_exported(exported: ExportedProgram) -> Program:
         result_structure=exported.call_spec.out_spec,
         updated=_sort_outputs(exported, graph),
         guards=read_guards(exported, names, [*args, *kwargs.values()]),
+        examples=exported.example_inputs and pytree.tree_leaves(exported.example_inputs),
     )
 
 

@@ -78,7 +78,7 @@ def registry_name(op: Any) -> str:
     return op.removeprefix("torch.ops.").replace("::", ".")
 
 
-def _names_of(target: Any) -> set[str]:
+def names_of(target: Any) -> set[str]:
     """A call answers to its overload and to its packet."""
     return {graphs.operator_name(target), graphs.operator_name(getattr(target, "overloadpacket", target))}
 
@@ -103,7 +103,7 @@ class Selection:
 
     def exclusion(self, node: Node) -> str:
         """Why the settings keep the node in PyTorch, if they do."""
-        if self._ops and (named := self._ops & _names_of(node.target)):
+        if self._ops and (named := self._ops & names_of(node.target)):
             self._matched |= named
             return "it is in torch_executed_ops"
         stack = (node.meta.get("nn_module_stack") or {}).values() if self._modules else ()
@@ -121,12 +121,12 @@ class Selection:
                 if body := graphs.trace_call(_attention_as_products, node, self._mode):
                     graphs.inline(node, body, node.all_input_nodes, keep_origins=False)
         for node in list(graph.nodes) if self._named else ():
-            if self._named & _names_of(node.target):
+            if self._named & names_of(node.target):
                 continue
             for other, function in _SPELLINGS.get(getattr(node.target, "overloadpacket", None), {}).items():
                 if any(name.split(".")[:2] == str(other).split(".") for name in self._named):
                     body = graphs.trace_call(function or node.target.decompose, node, self._mode)
-                    if body and any(self._named & _names_of(inner.target) for inner in body.nodes):
+                    if body and any(self._named & names_of(inner.target) for inner in body.nodes):
                         graphs.inline(node, body, node.all_input_nodes, keep_origins=False)
                         break
 
