@@ -207,7 +207,7 @@ ARCHITECTURES = {
         TEXT,
         PROMPTS,
         {},
-        {"n_embd": 64, "n_layer": 2, "n_head": 2, **TINY_TOKENS},
+        {"n_embd": 64, "n_layer": 1, "n_head": 2, **TINY_TOKENS},
     ),
     "llama": Architecture(
         None,
@@ -217,7 +217,7 @@ ARCHITECTURES = {
         # Llama 3.2 1B's dimensions.
         encoder(2048, 16, 32, num_key_value_heads=8, intermediate_size=8192, vocab_size=128_256)
         | {"tie_word_embeddings": True, "rms_norm_eps": 1e-5},
-        encoder(64, 2, 4, num_key_value_heads=2, intermediate_size=128, tie_word_embeddings=False, **TINY_TOKENS),
+        encoder(64, 1, 4, num_key_value_heads=2, intermediate_size=128, tie_word_embeddings=False, **TINY_TOKENS),
     ),
     "t5": Architecture(
         "google-t5/t5-small",
