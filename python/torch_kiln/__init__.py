@@ -2,6 +2,7 @@
 
 from torch_kiln import dynamo, logging, runtime
 from torch_kiln._backend import offer_names
+from torch_kiln._caches import register_caches
 from torch_kiln._compile import compile_module as compile  # noqa: A004
 from torch_kiln._converters import (
     ConverterPriority,
@@ -55,6 +56,7 @@ __all__ = [
     "logging",
     "lowering_pass",
     "memory_format",
+    "register_caches",
     "runtime",
     "set_device",
     "unregister",

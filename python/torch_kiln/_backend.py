@@ -1,5 +1,6 @@
 """The backend of `torch.compile(model, backend="kiln")`."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from torch_kiln._program import Parameter, Program, fake_mode_of
 from torch_kiln._settings import parse_settings
 from torch_kiln._shape_rules import exact_shape_rules
 from torch_kiln._sizes import Sizes
+from torch_kiln._wrappers import has_wrapper_tensors, on_plain_tensors
 
 NAMES = ("kiln", "torch_kiln", "aot_torch_kiln_aten", "tensorrt", "torch_tensorrt", "aot_torch_tensorrt_aten")
 
@@ -41,7 +43,12 @@ def kiln_backend(
     mode: str | None = None,  # noqa: ARG001
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `options` are the settings, and Inductor's `mode` changes nothing."""
+    if has_wrapper_tensors(module):
+        return on_plain_tensors(module, example_inputs, functools.partial(kiln_backend, options=options))
     start, settings = time.perf_counter(), parse_settings(options or {})
+    if settings.autocast_calibration_dataloader is not None:
+        warnings.warn("torch.compile calibrates each graph on its first call, not on the data loader", stacklevel=2)
+        settings.autocast_calibration_dataloader = None
     try:
         program = _from_dynamo(module, example_inputs)
         kept = _fold_weights(program, module, example_inputs) if settings.immutable_weights else None
@@ -90,6 +97,7 @@ def _from_dynamo(module: GraphModule, example_inputs: Sequence[Any]) -> Program:
         leaves=[node.meta[SOURCE] for node in leaves],
         result_structure=pytree.tree_structure((0,) * len(graphs.outputs(graph))),
         takes_new_guards=True,
+        examples=[each.node.hint if isinstance(each, torch.SymInt) else each for each in example_inputs],
     )
 
 
@@ -115,6 +123,7 @@ def _fold_weights(program: Program, module: GraphModule, example_inputs: Sequenc
                 install_guard(original._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
     kept = [position for position, source in enumerate(program.leaves) if source.role != "weight"]
     program.leaves = [program.leaves[position] for position in kept]
+    program.examples = program.examples and [program.examples[position] for position in kept]
     program.parameters = _by_position(program.leaves)
     return kept
 

@@ -16,6 +16,7 @@ from torch_kiln import logging
 from torch_kiln._build import Build, assemble
 from torch_kiln._errors import InputError
 from torch_kiln._module import CompiledModule
+from torch_kiln._precision import mix_precision
 from torch_kiln._program import Program, from_exported
 from torch_kiln._report import report
 from torch_kiln._settings import parse_settings
@@ -122,6 +123,7 @@ def finish(builds: list[Build], start: float, choose: Callable[..., Any] | None 
     settings = builds[0].lowering.settings
     is_too_quiet = settings.debug and not logging.LOGGER.isEnabledFor(DEBUG)
     with logging.debug() if is_too_quiet else contextlib.nullcontext():
+        mix_precision([build.lowering for build in builds])
         _log(builds)
         assemblies = assemble(builds)
         if settings.dryrun:

@@ -30,8 +30,10 @@ ACCEPTED: dict[str, Any] = {
     "sparse_weights": False,
     "strict": False,
     "tiling_optimization_level": "none",
+    "timing_cache_path": None,
     "truncate_double": False,
     "use_complex_decomposition": True,
+    "use_distributed_mode_trace": False,
     "use_fast_partitioner": True,
     "use_fp32_acc": False,
     "use_python_runtime": False,
@@ -47,7 +49,6 @@ REFUSED: dict[str, tuple[Any, str]] = {
     "enable_cross_compile_for_windows": (False, NO_WINDOWS),
     "enable_weight_streaming": (False, NO_WEIGHT_STREAMING),
     "engine_capability": (EngineCapability.STANDARD, "the other capabilities need NVIDIA's own runtimes"),
-    "use_distributed_mode_trace": (False, "Kiln does not compile distributed tensors"),
     "weight_streaming_budget": (None, NO_WEIGHT_STREAMING),
 }
 

@@ -13,12 +13,14 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln import _graphs as graphs
 from torch_kiln._assumptions import without_assumptions
+from torch_kiln._caches import refusing_changed_caches, register_caches
 from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._input import Input
 from torch_kiln._program import Program, from_exported
 from torch_kiln._shape_rules import exact_shape_rules
 from torch_kiln._sizes import expression_of
 from torch_kiln._torchscript import from_torchscript
+from torch_kiln._wrappers import refuse_distributed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,8 @@ class Tracer:
         if not callable(model):
             raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not a {type(model)}")
         self.module = model if isinstance(model, torch.nn.Module) else _Function(inspect.unwrap(model, stop=_is_eager))
+        refuse_distributed(self.module.parameters())
+        register_caches()
         self._leaves, self._structure = pytree.tree_flatten(inputs)
         self.dimensions = dimensions_of(self._leaves)
         examples = [leaf.device for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
@@ -134,6 +138,7 @@ class Tracer:
             without_assumptions(),
             exact_shape_rules(),
             _writing_assigned_buffers(self.module),
+            refusing_changed_caches(self.module),
             self.module.register_forward_pre_hook(state_ranges, prepend=True, with_kwargs=True),
         ):
             exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
@@ -152,14 +157,17 @@ class Tracer:
         return program
 
     def _examples(self, sizes: Sequence[int]) -> list[Any]:
-        return [self._example(position, sizes) for position in range(len(self._leaves))]
+        """Mixed precision calibrates on these, and a saved program keeps them, so their values are defined."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return [self._example(position, sizes) for position in range(len(self._leaves))]
 
     def _example(self, position: int, sizes: Sequence[int]) -> Any:
         leaf = self._leaves[position]
         if isinstance(leaf, Input):
             chosen = {d.axis: size for d, size in zip(self.dimensions, sizes, strict=True) if d.leaf == position}
             shape = [chosen.get(axis, size) for axis, size in enumerate(leaf.opt_shape)]
-            return leaf._empty(shape, self.device)
+            return leaf._random(shape).to(self.device)
         if isinstance(leaf, torch.Tensor):
             # Export would take one tensor that is given twice for one input.
             return leaf.detach().to(self.device if self._moves_examples else leaf.device, copy=True)
