@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(kiln LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(kiln VERSION ${version} LANGUAGES CXX)
 
+option(KILN_PYTHON "Build the Python module" ON)
 option(KILN_TESTS "Build the GPU simulator and the C++ tests" OFF)
 option(KILN_CPP_TESTS "With KILN_TESTS, build the C++ tests, which need GoogleTest" ON)
 
@@ -13,7 +16,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Conditions on sizes combine with & and |, which bind as && and || would.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-parentheses)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 find_package(OpenMP REQUIRED)
 
 # Third-party headers come from wheels: the build requirements in pyproject.toml.
@@ -48,23 +51,34 @@ function(embed_kernel_library target root)
   target_include_directories(${target} PRIVATE "${PROJECT_BINARY_DIR}/embedded")
 endfunction()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(kiln STATIC ${sources})
+# The one library that the Python module and C++ programs both load.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/* include/*)
+set(compiled ${sources})
+list(FILTER compiled INCLUDE REGEX "\\.cpp$")
+add_custom_command(OUTPUT embedded/build.inc DEPENDS ${sources} pyproject.toml
+                   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -DVERSION=${PROJECT_VERSION}
+                           -DOUTPUT=embedded/build.inc -P "${PROJECT_SOURCE_DIR}/cmake/identify.cmake")
+add_library(kiln SHARED ${compiled} "${PROJECT_BINARY_DIR}/embedded/build.inc")
+set_target_properties(kiln PROPERTIES DEFINE_SYMBOL "")
 embed_kernel_library(kiln "${PROJECT_SOURCE_DIR}/src")
-target_include_directories(kiln PUBLIC include src)
-target_link_libraries(kiln PUBLIC kiln_third_party PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_compile_features(kiln PUBLIC cxx_std_20)
+target_include_directories(kiln PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>")
+target_link_libraries(kiln PUBLIC $<BUILD_INTERFACE:kiln_third_party> PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_options(kiln PRIVATE -Wl,-Bsymbolic-functions)
+# A wheel's build environment is gone by the time that it runs.
+list(JOIN wheel_roots ":" wheel_path)
+set_source_files_properties(src/runtime/shared_library.cpp PROPERTIES COMPILE_DEFINITIONS
+                            "KILN_BUILD_WHEEL_PATH=\"$<$<NOT:$<BOOL:${SKBUILD}>>:${wheel_path}>\"")
 
-file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
-if(bindings)
+if(KILN_PYTHON)
+  file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
   find_package(nanobind CONFIG REQUIRED PATHS ${wheel_roots} PATH_SUFFIXES nanobind/cmake)
   nanobind_add_module(_core NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${bindings})
   target_link_libraries(_core PRIVATE kiln)
-  install(TARGETS _core LIBRARY DESTINATION torch_kiln)
-  # For converters that users write in C++.
-  install(DIRECTORY include/kiln src/aten src/network src/shape src/support "${FMT_INCLUDE}/fmt"
-          DESTINATION torch_kiln/include FILES_MATCHING PATTERN "*.h")
-  install(FILES src/convert/registry.h DESTINATION torch_kiln/include/convert)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 endif()
+
+include(cmake/install.cmake)
 
 if(KILN_TESTS)
   add_subdirectory(tests)

@@ -9,6 +9,7 @@ namespace nb = nanobind;
 
 void bind_registry(nb::module_& module);
 void bind_compiler(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_runner(nb::module_& module);
 
 }  // namespace kiln::python

@@ -6,12 +6,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "compile/compile.h"
+#include "bindings.h"
 #include "convert/block.h"
 #include "convert/driver.h"
+#include "format/model_file.h"
 #include "partition/partition.h"
 #include "support/containers.h"
-#include "tensors.h"
 
 namespace kiln::python {
 namespace {
@@ -68,14 +68,6 @@ void bind_program(nb::module_& module) {
       });
 }
 
-std::shared_ptr<Engine> build(const Network& network, const std::vector<nb::object>& weights, const Options& options) {
-  std::vector<TensorView> views(weights.size());
-  for (size_t i = 0; i < views.size(); ++i) views[i] = view_of(weights[i], network.weights.at(i).name);
-  void* stream = options.simulator.empty() ? current_stream(options.device) : nullptr;
-  const nb::gil_scoped_release unlocked;
-  return compile(network, views, options, stream);
-}
-
 void bind_network(nb::module_& module) {
   nb::class_<Converted>(module, "Network")
       .def("__str__", [](const Converted& block) { return to_string(block->network); })
@@ -92,8 +84,8 @@ void bind_network(nb::module_& module) {
                return nb::bytes(kernel.binary.data(), kernel.binary.size());
              });
            })
-      .def("build", [](const Converted& block, const std::vector<nb::object>& weights, const Options& options) {
-        return build(block->network, weights, options);
+      .def("recipe", [](const Converted& block, const Options& options) {
+        return format::recipe_of({block, &block->network}, options);
       });
 }
 
@@ -108,6 +100,14 @@ std::string step_name(const plan::Step& step) {
 void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("check_errors", &Engine::check_errors, nb::call_guard<nb::gil_scoped_release>())
+      .def("release_memory", &Engine::release_memory, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "input_counts",
+          [](const Engine& engine) { return std::pair(engine.plan().inputs.size(), engine.plan().size_inputs.size()); })
+      .def("output_dtypes",
+           [](const Engine& engine) {
+             return mapped(engine.plan().outputs, [](const Port& port) { return to_string(port.type.dtype); });
+           })
       .def("step_names", [](const Engine& engine) { return mapped(engine.plan().steps, step_name); })
       .def("kernel_sources", [](const Engine& engine) {
         return mapped(engine.plan().kernels,

@@ -10,7 +10,8 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const nb::object type = nb::module_::import_("torch_kiln._errors").attr("BY_FAULT")[nb::cast(error.fault())];
-    PyErr_SetString(type.ptr(), error.what());
+    // Unlike PyErr_SetString, this takes a message that is not UTF-8.
+    PyErr_Format(type.ptr(), "%s", error.what());
   }
 }
 
@@ -46,5 +47,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   kiln::python::bind_faults(module);
   kiln::python::bind_registry(module);
   kiln::python::bind_compiler(module);
+  kiln::python::bind_files(module);
   kiln::python::bind_runner(module);
 }

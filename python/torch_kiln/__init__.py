@@ -16,6 +16,7 @@ from torch_kiln._device import Device, set_device
 from torch_kiln._enums import DeviceType, EngineCapability, Platform, dtype, memory_format
 from torch_kiln._errors import (
     Error,
+    FileError,
     IndexOutOfRangeError,
     InputError,
     InternalError,
@@ -24,6 +25,7 @@ from torch_kiln._errors import (
     PlatformError,
     UnsupportedOperatorError,
 )
+from torch_kiln._files import cmake_prefix_path, load, save
 from torch_kiln._input import Input
 from torch_kiln._module import CompiledModule
 from torch_kiln._mutable import MutableTorchTensorRTModule
@@ -37,6 +39,7 @@ __all__ = [
     "DeviceType",
     "EngineCapability",
     "Error",
+    "FileError",
     "IndexOutOfRangeError",
     "Input",
     "InputError",
@@ -47,17 +50,20 @@ __all__ = [
     "Platform",
     "PlatformError",
     "UnsupportedOperatorError",
+    "cmake_prefix_path",
     "compile",
     "converter",
     "decomposition",
     "dtype",
     "dynamo",
+    "load",
     "load_converters",
     "logging",
     "lowering_pass",
     "memory_format",
     "register_caches",
     "runtime",
+    "save",
     "set_device",
     "unregister",
 ]

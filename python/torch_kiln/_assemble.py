@@ -1,7 +1,6 @@
-"""Builds a program's engines, and joins them with its PyTorch stages into the runner that a call goes through."""
+"""Describes the lowered variants of a model as one `Model`."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -10,178 +9,237 @@ from torch.fx import Graph, Node
 
 from torch_kiln import _core
 from torch_kiln import _graphs as graphs
+from torch_kiln import _model as data
 from torch_kiln._aliases import RESULT
-from torch_kiln._errors import InputError
-from torch_kiln._fallback import extract, runnable
+from torch_kiln._code import code_of
+from torch_kiln._copies import copying_network
+from torch_kiln._fallback import adapt, extract
 from torch_kiln._graphs import SOURCE, value_of
+from torch_kiln._link import Linked
 from torch_kiln._lower import Lowering
+from torch_kiln._ports import merged, number_type, port_of
+from torch_kiln._report import _place
 from torch_kiln._serialize import Ref
-from torch_kiln._settings import core_device
 from torch_kiln._sizes import expression_of
 from torch_kiln._stages import Division, Stage
-from torch_kiln._trees import argument_tree, constant_leaf, result_tree, slot_leaf
+from torch_kiln._weights import Inventory, snapshot
 
 
 class Assembly:
-    """A compiled program. Each value of a call has a numbered slot, and the leaves of the arguments come first."""
+    """What the variants share."""
 
-    def __init__(self, lowering: Lowering, division: Division, views: Graph, state: dict[str, torch.Tensor]) -> None:
+    def __init__(self) -> None:
+        self.inventory = Inventory()
+        self.state: dict[str, torch.Tensor] = {}
         self.networks: list[_core.Network] = []
-        self.engines: list[_core.Engine] = []
-        self.state = state  # Shared with the other variants.
-        self.witnesses: list[torch.Tensor] = []  # Empty tensors with the device and the types of the engines' outputs.
+        self.recipes: list[_core.Recipe] = []
+        self.engine_weights: list[list[str]] = []
+        self._writers: list[_VariantWriter] = []
+
+    def add(self, lowering: Lowering, division: Division, views: Graph) -> None:
+        """Adds a variant."""
+        self._writers.append(_VariantWriter(self, lowering, division, views))
+
+    def link(self, choice: dict[str, Any]) -> Linked:
+        """Builds the engines."""
+        variants = [writer.variant for writer in self._writers]
+        used = {*(name for names in self.engine_weights for name in names), *(h.name for v in variants for h in v.held)}
+        originals = {name: each for name, each in self.inventory.originals.items() if name in used - self.state.keys()}
+        model = data.Model(
+            device=self._writers[0].device,
+            variants=variants,
+            choice=choice,
+            inputs=merged([writer.inputs for writer in self._writers]),
+            outputs=merged([writer.outputs for writer in self._writers]),
+            recipes=self.recipes,
+            engine_weights=self.engine_weights,
+            weights=snapshot(originals),
+            state=self.state,
+            names=self.inventory.names(used),
+            parameters=self.inventory.parameters(),
+        )
+        linked = Linked(model, originals)
+        linked.networks = self.networks
+        return linked
+
+
+class _VariantWriter:
+    """Gives each value of a call a numbered slot. The leaves of the arguments come first."""
+
+    def __init__(self, assembly: Assembly, lowering: Lowering, division: Division, views: Graph) -> None:
+        program = lowering.program
+        self.device = division.placement.device
+        self._assembly = assembly
         self._lowering = lowering
         self._division = division
-        self._device = division.placement.device
-        self._inputs = lowering.program.inputs()
+        self._inputs = program.inputs()
         self._slots: dict[Hashable, int] = {}
-        self._initial: list[Any] = []
-        self._steps: list[tuple[Any, list[int]]] = []  # Each with the slots that it reads.
-        self._weights = {node.name: source.value for source, node in self._inputs.items()}
+        self._names = {
+            node.name: assembly.inventory.add(source.name, source.value)
+            for source, node in self._inputs.items()
+            if isinstance(source.value, torch.Tensor)
+        }
+        self._notes = {
+            node.name: f"{graphs.operator_name(node.target)}: {reason} ({_place(node)})"
+            for node, reason in zip(division.nodes, division.partition.reasons, strict=True)
+            if reason
+        }
+        arguments = [data.Argument(each.name, each.position, each.structure) for each in program.parameters]
+        self.variant = variant = data.Variant(0, [], [], arguments, [], [], program.result_structure, [], None, None)
 
-        program = lowering.program
-        leaves = iter([self._argument_leaf(self._inputs[source]) for source in program.leaves])
-        parameters = [
-            _core.Parameter(each.name, each.position, argument_tree(each.structure, each.name, leaves))
-            for each in program.parameters
-        ]
+        self.inputs = []
+        for node in (self._inputs[source] for source in program.leaves):
+            slot, value = data.Slot(self._slot(division.refs[node])), value_of(node)
+            is_constant = not isinstance(value, (torch.Tensor, *graphs.SYMBOLIC))
+            variant.argument_leaves.append(value if is_constant else slot)
+            self.inputs.append(port_of(node.name, value, program.sizes, is_constant=is_constant))
         stages, results, updates = division.stages()
         self._add_guards()
         for stage in stages:
             if isinstance(stage.body, Graph):
-                self._add_python(runnable(stage.body, division.placement), stage.inputs, stage.outputs)
+                kind = data.ResultStep if stage.gives_numbers else data.FallbackStep
+                self._add_code(kind, stage.body, stage.inputs, stage.outputs)
             else:
                 self._add_engine(stage.body, stage)
         for value, target in updates.items():
-            self._add_python(_write, [target, value], [])
-        result = self._add_views(views, results)
-        kept = [self._slot(key) for key in result if isinstance(key, tuple)]
-        tree = result_tree(
-            program.result_structure,
-            (slot_leaf(self._slot(key)) if isinstance(key, tuple) else constant_leaf(key) for key in result),
-        )
-        self.runner = _core.Runner(self._initial, parameters, self._steps_with_releases(kept), tree)
+            variant.steps.append(data.WriteStep(self._slots_of([target, value]), []))
+        self._add_results(views, results)
 
     def _slot(self, key: Any) -> int:
         if key not in self._slots:
-            self._slots[key] = len(self._initial)
+            self._slots[key] = self.variant.slots
+            self.variant.slots += 1
             node = self._division.holders.get(key)
-            self._initial.append(self._held(node) if node is not None and node.op == "placeholder" else None)
+            if node is not None and node.op == "placeholder":
+                self._hold(self._slots[key], node)
         return self._slots[key]
 
-    def _held(self, node: Node) -> Any:
-        """State is the model's own tensor, unless it has to move. A weight that PyTorch reads is a snapshot."""
+    def _slots_of(self, keys: Sequence[Any]) -> list[int]:
+        return [self._slot(key) for key in keys]
+
+    def _hold(self, slot: int, node: Node) -> None:
+        """State is the model's own tensor, unless it has to move."""
         source = node.meta[SOURCE]
         if not isinstance(source.value, torch.Tensor):
-            return source.value
-        device = self._division.placement.of(source.value.device)
-        if source.role == "weight":
-            return source.value.detach().to(device, copy=True)
-        if source.name not in self.state:
+            self.variant.constants += [] if source.value is None else [[slot, source.value]]
+            return
+        name, device = self._names[node.name], self._division.placement.of(source.value.device)
+        self.variant.held.append(data.Held(slot, name, device))
+        if source.role != "weight" and name not in self._assembly.state:
             moves = source.value.device != device
-            self.state[source.name] = source.value.detach().to(device) if moves else source.value
-        return self.state[source.name]
+            self._assembly.state[name] = source.value.detach().to(device) if moves else source.value
 
-    def _argument_leaf(self, node: Node) -> Callable[[str], _core.Tree]:
-        slot, value = self._slot(self._division.refs[node]), value_of(node)
-        return slot_leaf(slot) if isinstance(value, (torch.Tensor, *graphs.SYMBOLIC)) else constant_leaf(value)
-
-    def _add_python(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        reads = [self._slot(key) for key in inputs]
-        self._steps.append((_core.PythonStep(function, reads, [self._slot(key) for key in outputs]), reads))
+    def _add_code(self, kind: type[data.FallbackStep], graph: Graph, inputs: list[Any], outputs: list[Any]) -> None:
+        calls = (node for node in graph.nodes if node.op == "call_function" and not graphs.is_item(node))
+        names = list(dict.fromkeys(graphs.operator_name(node.target) for node in calls))
+        operators = [name for name in names if not name.startswith(("python.", "aten.sym_"))] or names
+        notes = [
+            self._notes[node.name] for node in graph.nodes if node.name in self._notes and node.op != "placeholder"
+        ]
+        adapt(graph, self._division.placement)
+        self.variant.steps.append(
+            kind(self._slots_of(inputs), self._slots_of(outputs), code_of(graph), operators, notes)
+        )
 
     def _add_move(self, key: Any, moved: Any, device: torch.device) -> None:
-        self._add_python(functools.partial(_move, device), [key], [moved])
+        self.variant.steps.append(data.MoveStep([self._slot(key)], [self._slot(moved)], device))
 
     def _on_device(self, ref: Ref) -> Any:
         """The key of the value as an engine sees it, which is a copy if the model keeps it on another device."""
         return ref if self._division.is_on_device(ref) else ("moved", ref)
 
-    def _add_engine(self, network: _core.Network, stage: Stage) -> None:
-        weights = self._weights | self._lowering.weights
-        snapshot = [weights[name].detach().resolve_neg().to(self._device) for name in network.weights()]
-        engine = network.build(snapshot, self._lowering.options)
-        self.networks.append(network)
-        self.engines.append(engine)
+    def _add_recipe(self, network: _core.Network) -> int:
+        assembly, added = self._assembly, self._lowering.weights
+        assembly.engine_weights.append(
+            [
+                assembly.inventory.add(name, added[name]) if name in added else self._names[name]
+                for name in network.weights()
+            ]
+        )
+        assembly.recipes.append(network.recipe(self._lowering.options))
+        return len(assembly.recipes) - 1
 
+    def _add_engine(self, network: _core.Network, stage: Stage) -> None:
+        self._assembly.networks.append(network)
         for ref in network.inputs():
             if self._on_device(ref) != ref:
-                self._add_move(ref, self._on_device(ref), self._device)
+                self._add_move(ref, self._on_device(ref), self.device)
         values = {ref: value_of(self._division.holders[ref]) for ref in stage.outputs}
         tensors = [ref for ref in values if isinstance(values[ref], torch.Tensor | torch.SymFloat | float)]
-        inputs = [self._slot(self._on_device(ref)) for ref in network.inputs()]
-        sizes = [(self._slot(ref), dimension) for ref, dimension in network.size_inputs()]
-        outputs = [(self._slot(self._on_device(ref)), self._allocator(values[ref])) for ref in tensors]
-        size_outputs = [self._slot(ref) for ref in values if ref not in tensors]
-        step = _core.EngineStep(engine, core_device(self._device), inputs, sizes, outputs, size_outputs)
-        self._steps.append((step, inputs + [slot for slot, _ in sizes]))
+        step = data.EngineStep(
+            inputs=[self._slot(self._on_device(ref)) for ref in network.inputs()],
+            outputs=[self._slot(self._on_device(ref)) for ref in tensors],
+            engine=self._add_recipe(network),
+            size_inputs=[[self._slot(ref), dimension] for ref, dimension in network.size_inputs()],
+            size_outputs=[self._slot(ref) for ref in values if ref not in tensors],
+        )
+        self.variant.steps.append(step)
         for ref in tensors:
             if self._on_device(ref) != ref:
                 self._add_move(self._on_device(ref), ref, values[ref].device)
         for value, target in stage.updates.items():
             self._slots[value] = self._slot(target)
 
-    def _allocator(self, value: Any) -> Callable[..., torch.Tensor]:
-        self.witnesses.append(torch.empty(0, dtype=getattr(value, "dtype", torch.float64), device=self._device))
-        return self.witnesses[-1].new_empty_strided
-
     def _add_guards(self) -> None:
-        guards = self._division.other_guards
-        if not guards:
+        if not self._division.other_guards:
             return
         tensors = [node for node in self._inputs.values() if node.meta[SOURCE].role == "argument"]
         tensors = [node for node in tensors if isinstance(value_of(node), torch.Tensor)]
-        symbols = [expression_of(size) for node in tensors for size in value_of(node).shape]
-        describe = self._lowering.program.sizes.describe
+        names = self._lowering.program.sizes.names
+        renamed = {each: sympy.Symbol(name, integer=True) for each, name in names.items() if each.is_Symbol}
+        sizes = [expression_of(size).xreplace(renamed) for node in tensors for size in value_of(node).shape]
+        guards = [guard.xreplace(renamed) for guard in self._division.other_guards]
+        inputs = self._slots_of([self._division.refs[node] for node in tensors])
+        self.variant.steps.append(data.GuardStep(inputs, [], sizes, guards))
 
-        @functools.lru_cache(maxsize=1024)
-        def check(*sizes: int) -> tuple[()]:
-            values = {
-                symbol: sympy.Integer(size) for symbol, size in zip(symbols, sizes, strict=False) if symbol.is_Symbol
-            }
-            for guard in guards:
-                if guard.xreplace(values) != sympy.true:
-                    actual = ", ".join(f"{describe(each)} is {values.get(each)}" for each in guard.free_symbols)
-                    raise InputError(f"the model was traced under the guard {describe(guard)}, and {actual}")
-            return ()
-
-        refs = [self._division.refs[node] for node in tensors]
-        self._add_python(lambda *inputs: check(*(size for each in inputs for size in each.shape)), refs, [])
-
-    def _add_views(self, views: Graph, results: list[Any]) -> list[Any]:
-        """Returns the key, or the constant value, of each leaf of the result."""
+    def _add_results(self, views: Graph, results: list[Any]) -> None:
+        """`results` has the key, or the constant value, of each of the program's outputs."""
         keys: dict[Node, Any] = {}
         for node in graphs.placeholders(views):
             source = node.meta.get(SOURCE)
             keys[node] = self._division.refs[self._inputs[source]] if source else results[node.meta[RESULT]]
-        leaves = graphs.outputs(views)
+        leaves, sizes = graphs.outputs(views), self._lowering.program.sizes
+        # Dynamo's graphs are never saved, and may have sizes that nothing names.
+        is_whole_model = self._lowering.program.guards is not None
+        values = [value_of(leaf) if isinstance(leaf, Node) else leaf for leaf in leaves] if is_whole_model else []
+        self.outputs = [port_of(f"output_{i}", value, sizes) for i, value in enumerate(values)]
         if computed := list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Node) and leaf not in keys)):
             calls = [node for node in views.nodes if node.op == "call_function"]
             graph, inputs = extract(calls, computed, self._division.placement)
             keys |= {node: ("view", node.name) for node in computed}
-            self._add_python(
-                runnable(graph, self._division.placement), [keys[n] for n in inputs], [keys[n] for n in computed]
+            self._add_code(data.ResultStep, graph, [keys[n] for n in inputs], [keys[n] for n in computed])
+        found = [keys[leaf] if isinstance(leaf, Node) else leaf for leaf in leaves]
+        self.variant.result_leaves = [data.Slot(self._slot(key)) if isinstance(key, tuple) else key for key in found]
+        if is_whole_model and all(isinstance(step, data.EngineStep | data.ResultStep) for step in self.variant.steps):
+            self._add_copies(leaves, keys)
+
+    def _add_copies(self, leaves: list[Any], keys: dict[Node, Any]) -> None:
+        """An engine's new tensor is a result as it is, once."""
+        variant, refs = self.variant, self._division.refs
+        unclaimed = {slot for step in variant.steps if isinstance(step, data.EngineStep) for slot in step.outputs}
+        results, copied = [], {}
+        for leaf, found in zip(leaves, variant.result_leaves, strict=True):
+            if isinstance(found, data.Slot) and found.index in unclaimed:
+                unclaimed.remove(found.index)
+                results.append(found.index)
+            elif isinstance(found, data.Slot) or number_type(found):
+                results.append(self._slot(("copy", len(results))))
+                copied[results[-1]] = leaf if isinstance(found, data.Slot) else found
+        outputs = graphs.outputs(self._lowering.program.graph)
+
+        def source_of(node: Node) -> Any:
+            """Where the program has what the views start from."""
+            return outputs[node.meta[RESULT]] if RESULT in node.meta and node in keys else node
+
+        if copied:
+            made = copying_network(
+                self._lowering, list(copied.values()), source_of, lambda n: n in refs or n.op == "placeholder"
             )
-        return [keys[leaf] if isinstance(leaf, Node) else leaf for leaf in leaves]
-
-    def _steps_with_releases(self, kept: list[int]) -> list[tuple[Any, list[int]]]:
-        """An intermediate tensor is freed after the last step that reads it."""
-        read_later = {*kept, *range(len(self._lowering.program.leaves))}
-        steps = []
-        for step, reads in reversed(self._steps):
-            steps.append((step, sorted(set(reads) - read_later)))
-            read_later.update(reads)
-        return steps[::-1]
-
-
-def _move(device: torch.device, tensor: torch.Tensor) -> tuple[torch.Tensor]:
-    """Dynamo passes a float as a tensor on the CPU. Copying that to a GPU would wait for the GPU."""
-    if tensor.is_cpu and tensor.dim() == 0:
-        return (torch.full((), tensor.item(), dtype=tensor.dtype, device=device),)
-    return (tensor.detach().to(device),)
-
-
-@torch.no_grad()
-def _write(target: torch.Tensor, value: torch.Tensor) -> tuple[()]:
-    target.copy_(value)
-    return ()
+            if made is None:
+                return
+            network, given = made
+            slots = [self._slot(refs[node] if node in refs else keys[node]) for node in given]
+            sizes = [[slots[ref[0]], dimension] for ref, dimension in network.size_inputs()]
+            inputs = [slots[ref[0]] for ref in network.inputs()]
+            variant.copy_step = data.EngineStep(inputs, list(copied), self._add_recipe(network), sizes, [])
+        variant.native_results = results

@@ -2,13 +2,14 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch.fx import Graph
 
 from torch_kiln._assemble import Assembly
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._fallback import Placement
+from torch_kiln._link import Linked
 from torch_kiln._lower import Lowering
 from torch_kiln._mutation import storage_of
 from torch_kiln._program import Program
@@ -54,7 +55,7 @@ def _mark_state(programs: list[Program]) -> None:
         source.role = "state" if storage_of(source.value) in written else source.role
 
 
-def assemble(builds: list[Build]) -> list[Assembly]:
+def assemble(builds: list[Build], choice: dict[str, Any] | None = None) -> Linked | None:
     """Builds the engines of the variants of one model. A dry run reports on them instead."""
     _mark_state([build.program for build in builds])
     divisions = [build.divide() for build in builds]
@@ -67,10 +68,9 @@ def assemble(builds: list[Build]) -> list[Assembly]:
         elif isinstance(dryrun, str):
             with Path(dryrun).open("x") as file:
                 print(text, file=file)
-        return []
-    state: dict[str, torch.Tensor] = {}
-    assemblies = []
+        return None
+    assembly = Assembly()
     for build, division in zip(builds, divisions, strict=True):
         with build.lowering.active():
-            assemblies.append(Assembly(build.lowering, division, build.views, state))
-    return assemblies
+            assembly.add(build.lowering, division, build.views)
+    return assembly.link(choice or {"dimensions": [], "regions": [[]]})

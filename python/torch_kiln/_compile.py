@@ -1,7 +1,6 @@
 """The entry points."""
 
 import contextlib
-import functools
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,7 @@ from torch_kiln._program import Program, from_exported
 from torch_kiln._report import report
 from torch_kiln._settings import parse_settings
 from torch_kiln._trace import Dimension, Tracer, dimensions_of, gather_inputs, size_at, tune_for
-from torch_kiln._variants import chooser, cover
+from torch_kiln._variants import choice_between, cover
 
 IRS = ("default", "dynamo", "torch_compile", "ts", "torchscript", "fx")
 
@@ -55,8 +54,7 @@ def compile_module(
     start, settings = time.perf_counter(), parse_settings(keywords)
     tracer = Tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs), settings.device)
     variants = cover(tracer, settings)
-    choose = functools.partial(chooser, variants, dimensions=tracer.dimensions)
-    compiled = finish([variant.build for variant in variants], start, choose)
+    compiled = finish([variant.build for variant in variants], start, choice_between(variants, tracer.dimensions))
     if compiled is None:
         return module if isinstance(module, torch.nn.Module) else tracer.module
     if settings.offload_module_to_cpu and isinstance(module, torch.nn.Module):
@@ -118,18 +116,17 @@ def _fitting(program: Program, dimensions: list[Dimension]) -> list[Dimension]:
     return fitting
 
 
-def finish(builds: list[Build], start: float, choose: Callable[..., Any] | None = None) -> CompiledModule | None:
+def finish(builds: list[Build], start: float, choice: dict[str, Any] | None = None) -> CompiledModule | None:
     """Builds the variants of one model into a module. A dry run gives none."""
     settings = builds[0].lowering.settings
     is_too_quiet = settings.debug and not logging.LOGGER.isEnabledFor(DEBUG)
     with logging.debug() if is_too_quiet else contextlib.nullcontext():
         mix_precision([build.lowering for build in builds])
         _log(builds)
-        assemblies = assemble(builds)
-        if settings.dryrun:
+        linked = assemble(builds, choice)
+        if linked is None:
             return None
-        runners = [assembly.runner for assembly in assemblies]
-        compiled = CompiledModule(assemblies, choose(runners) if choose and len(builds) > 1 else None)
+        compiled = CompiledModule(linked)
         logging.LOGGER.info("Compiled for %s in %.1f s.", builds[0].placement.device, time.perf_counter() - start)
     return compiled
 

@@ -1,8 +1,7 @@
 """The parts of a program that PyTorch runs."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
@@ -64,19 +63,8 @@ def extract(
     return graph, inputs
 
 
-def runnable(graph: Graph, placement: Placement) -> Callable[..., Any]:
-    """The graph as a function, for inference and in the types that it was traced with."""
-    _adapt(graph, placement)
-    forward = graphs.to_module(graph).forward
-
-    def run(*inputs: Any) -> Any:
-        with torch.no_grad(), torch._C._DisableAutocast():
-            return forward(*inputs)
-
-    return run
-
-
-def _adapt(graph: Graph, placement: Placement) -> None:
+def adapt(graph: Graph, placement: Placement) -> None:
+    """Makes a traced graph fit the calls that it will serve."""
     for node in graph.nodes:
         node.args, node.kwargs = map_aggregate(
             (node.args, node.kwargs), lambda each: placement.of(each) if isinstance(each, torch.device) else each
@@ -85,4 +73,4 @@ def _adapt(graph: Graph, placement: Placement) -> None:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target, node.args, node.kwargs = aten.reshape.default, tuple(graphs.arguments_of(node).values()), {}
         if isinstance(node.meta.get(SUBGRAPH), Graph):
-            _adapt(node.meta[SUBGRAPH], placement)
+            adapt(node.meta[SUBGRAPH], placement)

@@ -1,31 +1,32 @@
 """The compiled model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.nn.modules import module as torch_module
 
-from torch_kiln import _core
-from torch_kiln._assemble import Assembly
-
-Chooser = Callable[[tuple[Any, ...], dict[str, Any]], _core.Runner]
+from torch_kiln import _core, _format
+from torch_kiln._errors import InputError
+from torch_kiln._link import Linked
+from torch_kiln._model import Model, Slot
 
 
 class CompiledModule(torch.nn.Module):
     """Takes and returns what the model does. The buffers that the model writes to are its buffers too."""
 
-    def __init__(self, variants: list[Assembly], choose: Chooser | None = None) -> None:
+    def __init__(self, linked: Linked) -> None:
         super().__init__()
-        runner = variants[0].runner
-        self._choose: Chooser = choose or (lambda _args, _kwargs: runner)
-        self._run = runner.run if choose is None else lambda args, kwargs: choose(args, kwargs).run(args, kwargs)
-        self._networks = [network for variant in variants for network in variant.networks]
-        self._engines = [engine for variant in variants for engine in variant.engines]
-        self._witnesses = variants[0].witnesses
-        for name, tensor in variants[0].state.items():
-            self._add_buffer(name, tensor)
+        self._adopt(linked)
         self.eval()
+
+    def _adopt(self, linked: Linked) -> None:
+        self._linked = linked
+        self._run = linked.run
+        self._networks = linked.networks
+        self._engines: list[_core.Engine] = [instance.engine for instance in linked.instances.values()]
+        for name, tensor in linked.model.state.items():
+            self._add_buffer(name, tensor)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model."""
@@ -49,11 +50,54 @@ class CompiledModule(torch.nn.Module):
 
     def profile(self, *args: Any, **kwargs: Any) -> list[tuple[str, float]]:
         """Runs the model, and returns the name and the device time in microseconds of each step of its engines."""
-        return self._choose(args, kwargs).profile(args, kwargs)
+        return self._linked.choose(args, kwargs).profile(args, kwargs)
+
+    def release_memory(self) -> None:
+        """Frees the arenas that no call is using. The next call allocates again."""
+        for engine in self._engines:
+            engine.release_memory()
+
+    def module(self) -> "CompiledModule":
+        """Itself, for code that expects `load` to return an exported program."""
+        return self
+
+    def describe(self) -> dict[str, Any]:
+        """Its inputs, outputs, weights and fallback steps, as plain data."""
+        return _format.summary(self._linked.model)
+
+    def arguments(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Nests a value for each input that is no constant into the arguments of a call."""
+        variant, given = self._linked.model.variants[0], list(leaves)
+        if len(given) != (count := sum(isinstance(leaf, Slot) for leaf in variant.argument_leaves)):
+            raise InputError(f"the model takes {count} inputs, and got {len(given)}")
+        values = (given.pop(0) if isinstance(leaf, Slot) else leaf for leaf in variant.argument_leaves)
+        args, kwargs = [], {}
+        for each in variant.arguments:
+            value = each.structure.unflatten([next(values) for _ in range(each.structure.num_leaves)])
+            if each.position == len(args) and not kwargs:
+                args.append(value)
+            else:
+                kwargs[each.name] = value
+        return tuple(args), kwargs
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The bytes of a file, and what a file leaves to the process that loads it."""
+        model = self._linked.model
+        own = {"_linked", "_run", "_networks", "_engines", "_modules", "_buffers"}
+        return {
+            "file": _format.to_bytes(model),
+            "keywords": _format.local_keywords(model),
+            "attributes": {name: value for name, value in vars(self).items() if name not in own},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loads what `__getstate__` gave."""
+        CompiledModule.__init__(self, _format.read(_core.ModelFile.from_bytes(state["file"]), **state["keywords"])[0])
+        vars(self).update(state["attributes"])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "CompiledModule":  # noqa: FBT001, FBT002
         """`to`, `half` and the like cannot reach the engines, so they may change nothing."""
-        for tensor in (*self.buffers(recurse), *self._witnesses):
+        for tensor in (*self.buffers(recurse), *self._linked.witnesses):
             if fn(tensor) is not tensor:
                 raise RuntimeError("a compiled module keeps its device and its types: change the model and compile it")
         return self
@@ -66,3 +110,10 @@ class CompiledModule(torch.nn.Module):
                 owner.add_module(part, torch.nn.Module())
             owner = owner.get_submodule(part)
         owner._buffers[last] = tensor
+
+
+def model_of(module: Any) -> Model:
+    """What a compiled module is made from."""
+    if not isinstance(module, CompiledModule):
+        raise TypeError(f"expected a module that Kiln compiled or loaded, and got a {type(module).__name__}")
+    return module._linked.model

@@ -25,6 +25,7 @@ class Stage:
     outputs: list[Ref]
     # The values that it writes into inputs, which later stages find there.
     updates: dict[Ref, Ref] = dataclasses.field(default_factory=dict)
+    gives_numbers: bool = False  # Whether it only computes the results that are numbers.
 
 
 class Division:
@@ -132,7 +133,8 @@ class Division:
     def _numbers_stage(self, numbers: list[Node]) -> Stage:
         """Python computes the results that are numbers."""
         graph, inputs = extract([], numbers, self.placement, floats_as_tensors=False)
-        return Stage(graph, [self.refs[node] for node in inputs], [(-1, i) for i in range(len(numbers))])
+        outputs = [(-1, i) for i in range(len(numbers))]
+        return Stage(graph, [self.refs[node] for node in inputs], outputs, gives_numbers=True)
 
 
 def _is_number(value: Any) -> bool:

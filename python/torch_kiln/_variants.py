@@ -10,12 +10,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from torch_kiln import _core
 from torch_kiln._build import Build
 from torch_kiln._errors import Error, UnsupportedOperatorError
 from torch_kiln._fingerprint import Fingerprints
 from torch_kiln._graphs import value_of
-from torch_kiln._module import Chooser
 from torch_kiln._settings import CompilationSettings
 from torch_kiln._sizes import INT64_MAX, Size, evaluate, fold, keys_in
 from torch_kiln._trace import Dimension, Tracer, size_at
@@ -194,22 +192,9 @@ def _draw(
     return any_of([spread, near, any_of(others) if others else spread]).clamp(dimension.low, dimension.high)
 
 
-def chooser(variants: list[Variant], runners: list[_core.Runner], dimensions: list[Dimension]) -> Chooser:
-    """Picks the variant for a call. A call that fits none goes to the first, which says what is wrong with it."""
-    regions = [(region, runner) for each, runner in zip(variants, runners, strict=True) for region in each.regions]
-    places = [(each.leaf, each.axis) for each in dimensions]
-
-    @functools.lru_cache(maxsize=4096)
-    def for_sizes(*sizes: int) -> _core.Runner:
-        named = _by_dimension(sizes)
-        fitting = (runner for region, runner in regions if all(evaluate(condition, named) for condition in region))
-        return next(fitting, runners[0])
-
-    def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _core.Runner:
-        leaves = runners[0].flatten(args, kwargs)
-        try:
-            return for_sizes(*[leaves[leaf].shape[axis] for leaf, axis in places])
-        except (AttributeError, IndexError):
-            return runners[0]
-
-    return choose
+def choice_between(variants: list[Variant], dimensions: list[Dimension]) -> dict[str, Any]:
+    """What picks the variant for a call, as data."""
+    return {
+        "dimensions": [(each.leaf, each.axis) for each in dimensions],
+        "regions": [each.regions for each in variants],
+    }

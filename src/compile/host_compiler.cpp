@@ -1,5 +1,6 @@
 // Runs the system's C++ compiler.
 #include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,7 +53,8 @@ Command compiler_command() {
   return command.empty() ? Command{"c++"} : command;
 }
 
-// The predefined macros tell the compiler's version and what -march=native stands for.
+// The predefined macros tell the compiler's version and what -march=native stands for. A binary also needs the C
+// library that it was linked to.
 std::string identify(const Command& command) {
   static std::mutex mutex;
   static std::map<Command, std::string> known;
@@ -64,7 +66,8 @@ std::string identify(const Command& command) {
          "the CPU target needs a C++20 compiler, but '{}' does not run; install g++ or set CXX ({})", command.front(),
          macros);
   }
-  return known[command] = text("{} {:016x}", join(command, " "), std::hash<std::string>()(macros));
+  return known[command] =
+             text("{} {:016x} glibc {}", join(command, " "), std::hash<std::string>()(macros), gnu_get_libc_version());
 }
 
 std::string build_library(const Command& command, const plan::Kernel& kernel) {

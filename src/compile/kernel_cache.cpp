@@ -1,10 +1,12 @@
 #include "compile/kernel_cache.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <random>
 #include <tuple>
 #include <vector>
 
@@ -41,11 +43,16 @@ KernelCache::KernelCache(const fs::path& folder, uintmax_t max_bytes) : max_byte
   std::error_code ignored;
   create_directories(folder.parent_path(), ignored);
   mkdir(folder.c_str(), S_IRWXU);
+  descriptor_ = open(folder.c_str(), O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   struct stat status{};
-  if (lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
-      (status.st_mode & (S_IRWXG | S_IRWXO)) == 0) {
-    folder_ = folder;
+  if (fstat(descriptor_, &status) == 0 && status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0) {
+    // Whoever can write to a folder above it could give its name to another.
+    folder_ = text("/proc/self/fd/{}", descriptor_);
   }
+}
+
+KernelCache::~KernelCache() {
+  if (descriptor_ >= 0) close(descriptor_);
 }
 
 KernelCache::KernelCache(const Options& options) : KernelCache(folder_of(options), options.engine_cache_size) {
@@ -79,9 +86,10 @@ void KernelCache::store(const std::string& key, const std::string& binary) const
   const fs::path entry = entry_of(key);
   try {
     create_directory(entry.parent_path());
-    const TemporaryFolder aside(folder_);
-    write_file(aside.path() / "entry", header_of(key, binary) + key + binary);
-    rename(aside.path() / "entry", entry);
+    // A draft counts as an entry that nobody asks for, so one that a killed process leaves is dropped in its turn.
+    const fs::path draft = entry.parent_path() / text("draft-{:08x}{}", std::random_device()(), kSuffix);
+    write_file(draft, header_of(key, binary) + key + binary);
+    rename(draft, entry);
     trim(entry.parent_path());
   } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): a full disk costs only a later compile.
   }

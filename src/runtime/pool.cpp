@@ -31,6 +31,15 @@ class PooledEngine final : public Engine {
     }
   }
 
+  void release_memory() const override {
+    for (size_t i = 0; Member* member = member_at(i); ++i) {
+      const std::unique_lock turn(member->in_use, std::try_to_lock);
+      if (!turn || member->context->serves_a_capture()) continue;
+      member->context->check_errors();
+      member->context = executable_->create_executor();
+    }
+  }
+
  private:
   struct Member {
     std::unique_ptr<Executor> context;

@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 
 #include <mutex>
+#include <sstream>
 
 #include "runtime/files.h"
+#include "support/containers.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -12,6 +14,24 @@ namespace {
 
 std::mutex folders_mutex;
 std::vector<std::string> wheel_folders;
+
+// Where wheels lie for a process with no Python: as the user says, around Kiln's own, or as when it was built.
+std::vector<std::string> usual_wheel_folders() {
+  Dl_info own{};
+  dladdr(&wheel_folders, &own);
+  std::error_code ignored;
+  const auto prefix = std::filesystem::canonical(own.dli_fname, ignored).parent_path().parent_path();
+  const char* chosen = std::getenv("KILN_WHEEL_PATH");
+  std::vector<std::string> folders;
+  const auto add = [&](const std::string& list) {
+    std::istringstream parts(list);
+    for (std::string folder; std::getline(parts, folder, ':');) folders.push_back(folder);
+  };
+  add(chosen != nullptr ? chosen : "");
+  if (prefix.filename() == "torch_kiln") folders.push_back(prefix.parent_path());
+  add(KILN_BUILD_WHEEL_PATH);
+  return folders;
+}
 
 }  // namespace
 
@@ -30,7 +50,7 @@ std::optional<SharedLibrary> SharedLibrary::find(const std::string& folder, cons
 
   std::string chosen = file;
   const std::scoped_lock lock(folders_mutex);
-  for (const std::filesystem::path root : wheel_folders) {
+  for (const std::filesystem::path root : concatenated(wheel_folders, usual_wheel_folders())) {
     std::error_code ignored;
     if (!folder.empty() && root.is_absolute() && exists(root / folder / file, ignored)) {
       chosen = root / folder / file;

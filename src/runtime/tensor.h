@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-// A row-major tensor that owns its memory, with its copies.
+// A tensor that owns its memory, together with its copies.
 struct OwnedTensor {
   std::shared_ptr<std::byte> memory;
   DType dtype = DType::U8;
@@ -18,5 +18,10 @@ struct OwnedTensor {
 
   TensorView view() const { return {memory.get(), dtype, device, shape, strides}; }
 };
+
+// Aligned to a cache line.
+std::shared_ptr<std::byte> allocate_host(int64_t bytes);
+// For a tensor that is dense in this order of its dimensions, or else row-major.
+std::vector<int64_t> dense_strides(std::span<const int64_t> shape, std::span<const int> order = {});
 
 }  // namespace kiln

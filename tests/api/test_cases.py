@@ -3,6 +3,7 @@ import importlib
 import pytest
 import torch
 from cases.case import CASES
+from saving import reloaded
 from torch.utils import _pytree as pytree
 
 from harness import assert_same
@@ -13,11 +14,18 @@ for family in ("limits", "reported"):
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(target, name):
+    """Runs each case as it was compiled, and as it comes out of a file."""
     case = CASES[name]()
-    runs, kwargs = target.place((case.runs, case.kwargs or {}))
     compiled = target.compile(
         case.module, case.runs[0], case.kwargs, case.dynamic_shapes, require_full_compilation=not case.may_fall_back
     )
+    saved = reloaded(compiled, target)
+    check(target, name, compiled, case)
+    check(target, name, saved, CASES[name]())
+
+
+def check(target, name, compiled, case):
+    runs, kwargs = target.place((case.runs, case.kwargs or {}))
     results = []
     for mine, theirs in zip(runs, case.runs, strict=True):
         with torch.no_grad():

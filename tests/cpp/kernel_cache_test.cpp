@@ -1,6 +1,10 @@
 #include "compile/kernel_cache.h"
 
+#include <sys/wait.h>
+
 #include <atomic>
+#include <csignal>
+#include <thread>
 
 #include "compile/kernel_compiler.h"
 #include "fixtures.h"
@@ -80,6 +84,39 @@ TEST_F(Cache, IgnoresAFolderThatOthersCanWrite) {
   EXPECT_EQ(status(folder).permissions(), fs::perms::owner_all);
   permissions(folder, fs::perms::all);
   EXPECT_FALSE(KernelCache(folder, 1 << 20).find("key"));
+}
+
+TEST_F(Cache, KeepsToItsFolderWhenAnotherTakesItsName) {
+  const KernelCache cache(folder, 1 << 20);
+  rename(folder, root.path() / "moved");
+  KernelCache(folder, 1 << 20).store("key", "planted");
+  EXPECT_FALSE(cache.find("key"));
+}
+
+TEST_F(Cache, SurvivesWritersThatRaceAndAreKilled) {
+  constexpr size_t kBound = 1 << 22;
+  constexpr int kKeys = 300;
+  const auto binary_of = [](int key) { return std::string(20000 + key, static_cast<char>(key)); };
+  const KernelCache cache(folder, kBound);
+  for (int round = 0; round < 10; ++round) {
+    std::array<pid_t, 3> writers{};
+    for (pid_t& writer : writers) {
+      writer = fork();
+      ASSERT_GE(writer, 0);
+      for (int i = round * kKeys / 10; writer == 0; i = (i + 1) % kKeys) cache.store(std::to_string(i), binary_of(i));
+    }
+    for (int i = 0; i < kKeys; ++i) EXPECT_EQ(cache.find(std::to_string(i)).value_or(binary_of(i)), binary_of(i));
+    std::this_thread::sleep_for(std::chrono::milliseconds(round));
+    for (const pid_t writer : writers) kill(writer, SIGKILL);
+    for (const pid_t writer : writers) waitpid(writer, nullptr, 0);
+  }
+  for (int i = 0; i < 2 * kKeys; ++i) {
+    cache.store(std::to_string(i), binary_of(i));
+    EXPECT_EQ(cache.find(std::to_string(i)), binary_of(i));
+  }
+  size_t bytes = 0;
+  for (const auto& file : files()) bytes += file_size(file);
+  EXPECT_LE(bytes, kBound);
 }
 
 TEST(HostCompiler, IsNamedWhenMissingAndNeverMeetsAShell) {

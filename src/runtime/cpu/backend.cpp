@@ -14,21 +14,12 @@
 namespace kiln::runtime {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
 // More pieces than threads, so that uneven tasks and busy cores even out.
 constexpr int64_t kPiecesPerThread = 4;
 // A smaller copy is done before other threads would have started.
 constexpr int64_t kParallelCopyElements = 1 << 15;
 // Under separate_buffers, this much poison lies on both sides of each buffer.
 constexpr int64_t kFenceBytes = 256;
-
-Memory allocate_host(int64_t bytes) {
-  void* address = nullptr;
-  if (posix_memalign(&address, kCacheLine, bytes) != 0) {
-    fail(Fault::OutOfMemory, "out of memory: cannot allocate {} bytes on the CPU", bytes);
-  }
-  return {static_cast<std::byte*>(address), std::free};
-}
 
 plan::CpuServices load_services() {
   const auto blas = SharedLibrary::require("scipy_openblas32/lib", "libscipy_openblas.so",

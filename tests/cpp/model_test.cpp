@@ -1,0 +1,97 @@
+// The public C++ API, on networks that are built by hand.
+#include <future>
+
+#include "fixtures.h"
+#include "format/network_text.h"
+#include "kiln/network.h"
+#include "support/containers.h"
+
+namespace kiln::testing {
+namespace {
+
+// out = table[indices] + shift, where shift is an integer input.
+Network lookup() {
+  Builder net;
+  const Sym count = Sym::size("count", {0, 100}, 4);
+  const Sym shift = Sym::size("shift", {0, 1000}, 1);
+  net.network().size_inputs = {shift};
+  const Value indices = net.input(port("indices", {count}));
+  const Value table = net.weight(port("table", {3}));
+  const Value found = net.gather(table, {count}, {net.check_index(indices, 3, false, "bad row {value}")},
+                                 [](const Coordinates&, const std::vector<Sym>& rows) { return rows; });
+  net.output("out", net.map(ScalarOp::Add, {found, net.size(shift)}));
+  return net.finish();
+}
+
+class Api : public ::testing::TestWithParam<Machine> {
+ protected:
+  static Model compiled() {
+    const Tensor table({30, 0, 20, 0, 10}, {3}, {-2}, 4);
+    const TensorView weights[] = {table.view()};
+    return compile(lookup(), weights, {.simulator = GetParam() == Machine::Cpu ? "" : simulator_path()});
+  }
+
+  static Numbers call(Model::Context& context, const Tensor& indices, int64_t shift, size_t room = 100) {
+    Numbers out(room);
+    const TensorView inputs[] = {indices.view(), {&shift, DType::I64}};
+    const OutputBuffer buffers[] = {{out.data(), room * sizeof(int64_t)}};
+    const TensorView result = context.run(inputs, buffers)[0];
+    EXPECT_EQ(result.data, out.data());
+    out.resize(result.shape[0]);
+    return out;
+  }
+};
+
+TEST_P(Api, DescribesItsInputs) {
+  const Model model = compiled();
+  EXPECT_EQ(mapped(model.inputs(), std::mem_fn(&TensorSpec::name)), (std::vector<std::string>{"indices", "shift"}));
+  EXPECT_EQ(model.outputs().at(0).shape.at(0).max, 100);
+  EXPECT_EQ(model.device(), Device{});
+}
+
+TEST_P(Api, ContextsRunAtOnceAndOutliveTheModel) {
+  std::vector<std::future<Numbers>> results;
+  {
+    const Model model = compiled();
+    for (int shift = 0; shift < 3; ++shift) {
+      results.push_back(std::async(
+          [shift, context = model.create_context()]() mutable { return call(context, Numbers{2, 0}, shift); }));
+    }
+  }
+  for (int64_t shift = 0; shift < 3; ++shift) EXPECT_EQ(results[shift].get(), (Numbers{30 + shift, 10 + shift}));
+}
+
+TEST_P(Api, RaisesAndGoesOn) {
+  Model::Context context = compiled().create_context();
+  const Tensor indices(Numbers{1, 1});
+  const auto with = [&](const std::vector<TensorView>& inputs) {
+    return [&, inputs] { context.run(inputs, std::span<const OutputBuffer>()); };
+  };
+  EXPECT_TRUE(raises(Fault::Index, "bad row 3", [&] { call(context, Numbers{0, 3}, 0); }));
+  EXPECT_TRUE(raises(Fault::Input, "needs a buffer of 16 bytes, but got 8", [&] { call(context, indices, 0, 1); }));
+  EXPECT_TRUE(raises(Fault::Input, "takes 2 inputs (indices, shift), and got 1", with({indices.view()})));
+  EXPECT_TRUE(raises(Fault::Input, "must be an int64 of rank 0", with({indices.view(), indices.view()})));
+  EXPECT_TRUE(raises(Fault::Input, "its pointer is null", with({indices.view(), {}})));
+  EXPECT_TRUE(raises(Fault::File, "cannot open no-such.kiln", [] { Model::load("no-such.kiln"); }));
+  EXPECT_EQ(call(context, indices, 1), (Numbers{21, 21}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Machines, Api, ::testing::Values(Machine::Cpu, Machine::Simulator));
+
+TEST(Format, ARightNetworkComesBackAsItWas) {
+  EXPECT_EQ(format::write_network(format::read_network(format::write_network(lookup()), {})),
+            format::write_network(lookup()));
+}
+
+TEST(Format, KeepsTheNamesOfVersion1) {
+  std::istringstream names(
+      "copy cast bitcast neg abs bit_not add sub mul div rem pow min max bit_and bit_or bit_xor shl shr eq ne lt le "
+      "select fma floor ceil trunc rint sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh "
+      "cosh tanh asinh acosh atanh erf erfc lgamma atan2 hypot copysign");
+  for (std::string name; names >> name;) {
+    EXPECT_EQ(std::ranges::count(kScalarOps, name, &ScalarOpTraits::name), 1) << name;
+  }
+}
+
+}  // namespace
+}  // namespace kiln::testing
