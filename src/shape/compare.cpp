@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shape/memo.h"
 #include "shape/polynomial.h"
 
 namespace kiln {
@@ -107,10 +108,8 @@ bool at_most(Sym a, Sym b) {
   return proves_non_negative(b - a);
 }
 
-}  // namespace
-
-std::optional<Sym> polynomial::bound(Sym expression, bool upper) {
-  if (!expression.varies()) return expression;
+std::optional<Sym> sum_bound(Sym expression, Sym direction) {
+  const bool upper = direction == 1;
   Sym total = 0;
   for (const auto& [varying, coefficient] : group_by_varying(expression)) {
     const bool grows = varying == 1 || proves_non_negative(coefficient);
@@ -122,11 +121,21 @@ std::optional<Sym> polynomial::bound(Sym expression, bool upper) {
   return total;
 }
 
-bool polynomial::proves_non_negative(Sym expression) {
-  if (expression.range().lo >= 0) return true;
-  if (expression.range().hi < 0) return false;
+bool proves_by_bound(Sym expression, Sym depth) {
   const auto least = bound(expression, false);
-  return least && proves_by_cases(*least, 4);
+  return least && proves_by_cases(*least, static_cast<int>(depth->value));
+}
+
+}  // namespace
+
+std::optional<Sym> polynomial::bound(Sym expression, bool upper) {
+  return expression.varies() ? remembered<sum_bound>(expression, upper) : expression;
+}
+
+bool polynomial::proves_non_negative(Sym expression) {
+  constexpr int kMostCases = 4;
+  if (expression.range().lo >= 0) return true;
+  return expression.range().hi >= 0 && remembered<proves_by_bound>(expression, kMostCases);
 }
 
 Sym polynomial::magnitude_below(Sym expression, int64_t limit) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shape/memo.h"
 #include "shape/polynomial.h"
 #include "support/containers.h"
 
@@ -76,12 +77,7 @@ std::vector<Sym> remainders_in(Sym expression) {
   return found;
 }
 
-}  // namespace
-
-Sym operator/(Sym a, Sym b) {
-  if (b == 1) return a;
-  if (b == 0 || a == 0) return 0;
-  if (a.constant() && b.constant()) return apply(Kind::Div, a->value, b->value);
+Sym quotient_of(Sym a, Sym b) {
   if (b.range().hi < 0) return -a / -b;
   if (!is_extent(b)) return atom(Kind::Div, {a, b});
   const auto [quotient, rest] = split(a, b);
@@ -99,9 +95,7 @@ Sym operator/(Sym a, Sym b) {
   return quotient + atom(Kind::Div, {rest, b});
 }
 
-Sym operator%(Sym a, Sym b) {
-  if (b == 1 || b == 0) return 0;
-  if (a.constant() && b.constant()) return apply(Kind::Mod, a->value, b->value);
+Sym remainder_of(Sym a, Sym b) {
   if (b.range().hi < 0) return -(-a % -b);
   if (!is_extent(b)) return atom(Kind::Mod, {a, b});
   const Sym rest = split(a, b).rest;
@@ -111,6 +105,19 @@ Sym operator%(Sym a, Sym b) {
     return rest->operands[0] % b;
   }
   return atom(Kind::Mod, {rest, b});
+}
+
+}  // namespace
+
+Sym operator/(Sym a, Sym b) {
+  if (b == 1) return a;
+  if (b == 0 || a == 0) return 0;
+  return a.constant() && b.constant() ? apply(Kind::Div, a->value, b->value) : remembered<quotient_of>(a, b);
+}
+
+Sym operator%(Sym a, Sym b) {
+  if (b == 1 || b == 0) return 0;
+  return a.constant() && b.constant() ? apply(Kind::Mod, a->value, b->value) : remembered<remainder_of>(a, b);
 }
 
 Sym ceil_div(Sym a, Sym b) { return (a + b - 1) / b; }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <unordered_set>
 
+#include "shape/memo.h"
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/hash.h"
@@ -118,17 +120,34 @@ std::optional<polynomial::Term> divide_term(const polynomial::Term& a, const pol
   return polynomial::Term{a.coefficient / b.coefficient, polynomial::monomial(std::move(factors))};
 }
 
+Sym add_terms(Sym a, Sym b) { return polynomial::sum(concatenated(polynomial::terms_of(a), polynomial::terms_of(b))); }
+
+Sym multiply_terms(Sym a, Sym b) {
+  using namespace polynomial;
+  Terms terms;
+  const Terms others = terms_of(b);
+  for (const Term& x : terms_of(a)) {
+    for (const Term& y : others) {
+      terms.push_back({checked(static_cast<__int128>(x.coefficient) * y.coefficient),
+                       monomial(concatenated(factors_of(x.monomial), factors_of(y.monomial)))});
+    }
+  }
+  return sum(std::move(terms));
+}
+
 }  // namespace
 
 const SymNode* Sym::constant_node(int64_t value) {
-  const auto make = [](int64_t number) { return intern({.value = number, .range = {number, number}, .hint = number}); };
-  constexpr int kCommon = 257;
-  static const auto common = [&] {
-    std::array<const SymNode*, kCommon + 1> nodes{};
-    for (int number = -1; number < kCommon; ++number) nodes[number + 1] = make(number);
-    return nodes;
-  }();
-  return value >= -1 && value < kCommon ? common[value + 1] : make(value);
+  // A prime, since sizes tend to be multiples of powers of two.
+  constexpr size_t kRecent = 4093;
+  static std::array<std::atomic<const SymNode*>, kRecent> recent{};
+  auto& entry = recent[static_cast<uint64_t>(value) % kRecent];
+  const SymNode* node = entry.load(std::memory_order_acquire);
+  if (node == nullptr || node->value != value) {
+    node = intern({.value = value, .range = {value, value}, .hint = value});
+    entry.store(node, std::memory_order_release);
+  }
+  return node;
 }
 
 Sym Sym::size(const std::string& name, Interval range, int64_t hint) {
@@ -159,24 +178,15 @@ int64_t apply(Kind kind, int64_t a, int64_t b) {
 }
 
 Sym operator+(Sym a, Sym b) {
+  if (a.constant() && b.constant()) return checked(static_cast<__int128>(a->value) + b->value);
   if (a == 0) return b;
-  if (b == 0) return a;
-  return polynomial::sum(concatenated(polynomial::terms_of(a), polynomial::terms_of(b)));
+  return b == 0 ? a : remembered<add_terms>(a, b);
 }
 
 Sym operator*(Sym a, Sym b) {
-  using namespace polynomial;
+  if (a.constant() && b.constant()) return checked(static_cast<__int128>(a->value) * b->value);
   if (a == 1) return b;
-  if (b == 1) return a;
-  Terms terms;
-  const Terms others = terms_of(b);
-  for (const Term& x : terms_of(a)) {
-    for (const Term& y : others) {
-      terms.push_back({checked(static_cast<__int128>(x.coefficient) * y.coefficient),
-                       monomial(concatenated(factors_of(x.monomial), factors_of(y.monomial)))});
-    }
-  }
-  return sum(std::move(terms));
+  return b == 1 ? a : remembered<multiply_terms>(a, b);
 }
 
 namespace polynomial {
