@@ -90,6 +90,7 @@ struct Task {
   std::vector<Binding> slots;
   std::vector<int> reads, writes;  // Buffers.
   std::vector<Value> checks;
+  std::vector<Value> nodes;    // Those that it computes, some more than once.
   Sym largest_count;           // Of any tensor that it indexes, stored or not.
   bool writes_a_part = false;  // Its writes do not overlap those of other tasks.
 };
