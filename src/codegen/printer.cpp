@@ -144,30 +144,49 @@ std::string Printer::atom(Sym expression) {
   }
   if (kind == Sym::Kind::Data) return text("{}({})", index_type(), value(pool().at(expression)));
   if (const std::string* known = find(&Scope::indices, expression)) return *known;
+  const auto& operands = expression->operands;
+  const bool wide = !is_logical(expression) && (needs_64_bits(operands[0]) || needs_64_bits(operands[1]));
+  const std::string type = wide ? "i64" : index_type();
   std::string code;
   if (kind == Sym::Kind::Div || kind == Sym::Kind::Mod) {
-    const Sym dividend = expression->operands[0];
-    const Sym divisor = expression->operands[1];
+    const Sym dividend = operands[0];
+    const Sym divisor = operands[1];
     const bool plain = always(dividend >= 0) && !divisor.varies() && always(divisor >= 0);
-    const std::string first = index(dividend);
-    code = text("{}{}<{}>({}, {})", plain ? "" : "floor_", kind == Sym::Kind::Div ? "quotient" : "modulo", index_type(),
-                first, index(plain ? max(divisor, 1) : divisor));
+    const std::string first = sum(dividend, wide);
+    code = text("{}{}<{}>({}, {})", plain ? "" : "floor_", kind == Sym::Kind::Div ? "quotient" : "modulo", type, first,
+                sum(plain ? max(divisor, 1) : divisor, wide));
   } else if (is_logical(expression)) {
     code = condition(expression);
   } else {
-    const auto operands = mapped(in_outline_order(expression->operands), [&](Sym operand) { return index(operand); });
-    code = text("op::{}<{}>({})", kind == Sym::Kind::Min ? "min" : "max", index_type(), join(operands));
+    const auto both = mapped(in_outline_order(operands), [&](Sym operand) { return sum(operand, wide); });
+    code = text("op::{}<{}>({})", kind == Sym::Kind::Min ? "min" : "max", type, join(both));
   }
-  return scopes_.back().indices[expression] = constant(index_type(), code);
+  return scopes_.back().indices[expression] = constant(type, code);
 }
 
-std::string Printer::index(Sym expression) {
-  if (const auto number = expression.constant()) {
-    if (passes_numbers_ || expression == passed_number_) return argument(expression);
-    if (narrow_) assume(std::abs(*number) < kNarrowLimit);
+bool Printer::needs_64_bits(Sym expression) {
+  if (!narrow_ || expression->kind == Sym::Kind::Axis || expression->kind == Sym::Kind::Data) return false;
+  if (expression.range().lo > INT32_MIN && expression.range().hi < INT32_MAX) return false;
+  // The lanes of a vector differ by a small constant, and then share one condition.
+  constexpr int64_t kSmall = 1 << 20;
+  const bool has_small = expression->kind == Sym::Kind::Sum && std::abs(expression->value) < kSmall;
+  const Sym fits =
+      polynomial::magnitude_below(has_small ? without_constant(expression) : expression, INT32_MAX - kSmall);
+  if (always(fits)) return false;
+  // A task whose tensors are always small has no other variant to turn to.
+  if (never(fits) || always(task_.largest_count < kNarrowLimit)) return true;
+  assume(fits);
+  return false;
+}
+
+std::string Printer::index(Sym expression) { return sum(expression, false); }
+
+std::string Printer::sum(Sym expression, bool wide) {
+  if (const auto number = expression.constant(); number && !passes_numbers_ && expression != passed_number_) {
+    if (narrow_ && !wide) assume(*number > -kNarrowLimit && *number < kNarrowLimit);
     return *number == INT64_MIN ? literal_text({.integer = *number}, DType::I64) : text("{}", *number);
   }
-  if (!expression.varies()) return argument(expression);
+  if (!expression.varies()) return wide ? declare(expression, "i64", "size") : argument(expression);
   auto groups = polynomial::group_by_varying(expression);
   std::ranges::stable_sort(groups, std::greater(), [](const auto& group) { return outline(group.varying); });
   std::vector<std::string> terms;
@@ -176,11 +195,12 @@ std::string Printer::index(Sym expression) {
     if (varying == 1) {
       // The lanes of a vector then share one argument.
       const Sym sizes = without_constant(coefficient);
-      if (sizes != 0) terms.push_back(index(sizes));
-      if (sizes != coefficient) terms.push_back(index(coefficient - sizes));
+      if (sizes != 0) terms.push_back(sum(sizes, wide));
+      if (sizes != coefficient) terms.push_back(sum(coefficient - sizes, wide));
       continue;
     }
-    if (coefficient != 1) factors.push_back(index(coefficient));
+    if (wide) factors[0] = text("i64({})", factors[0]);
+    if (coefficient != 1) factors.push_back(sum(coefficient, wide));
     terms.push_back(join(factors, " * "));
   }
   return terms.size() == 1 ? terms[0] : text("({})", join(terms, " + "));
@@ -191,9 +211,9 @@ std::string Printer::condition(Sym expression) {
   const auto& operands = expression->operands;
   switch (expression->kind) {
     case Sym::Kind::NonNegative:
-      return text("({} >= 0)", index(operands[0]));
+      return text("({} >= 0)", sum(operands[0], needs_64_bits(operands[0])));
     case Sym::Kind::Zero:
-      return text("({} == 0)", index(operands[0]));
+      return text("({} == 0)", sum(operands[0], needs_64_bits(operands[0])));
     case Sym::Kind::Min:
     case Sym::Kind::Max:
       if (is_logical(expression)) {
@@ -263,13 +283,8 @@ std::string Printer::value(Expr expression) {
   std::string code;
   switch (expression->kind) {
     case Kind::Index:
-      if (expression->dtype == DType::Bool) {
-        code = condition(expression->index);
-      } else {
-        // A value, unlike an offset, has no tensor to bound it.
-        if (narrow_) assume(polynomial::magnitude_below(expression->index, kNarrowLimit));
-        code = index(expression->index);
-      }
+      code = expression->dtype == DType::Bool ? condition(expression->index)
+                                              : sum(expression->index, needs_64_bits(expression->index));
       break;
     case Kind::Load: {
       start_load(expression);

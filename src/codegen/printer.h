@@ -90,6 +90,9 @@ class Printer {
   std::string status();
   std::string constant(std::string_view type, const std::string& code);
   std::string atom(Sym expression);
+  std::string sum(Sym expression, bool wide);
+  // An offset may wrap on its way to a small result. An operand of a division or a comparison, or a value, may not.
+  bool needs_64_bits(Sym expression);
   std::string operation(Expr expression);
 
   Lane lane_of(Expr load) const;

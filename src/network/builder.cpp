@@ -53,9 +53,14 @@ Builder::Builder(const Network& interface)
                .weights = interface.weights,
                .size_outputs = interface.size_outputs,
                .requirements = interface.requirements,
-               .runs_once = interface.runs_once} {}
+               .runs_once = interface.runs_once} {
+  for (const Requirement& requirement : network_.requirements) required_.insert(requirement.condition);
+}
 
 Network Builder::finish() {
+  auto& effects = network_.effects;
+  std::ranges::sort(effects, {}, &Node::id);
+  effects.erase(std::ranges::unique(effects).begin(), effects.end());
   verify(network_);
   known_.clear();
   return std::move(network_);
@@ -68,6 +73,7 @@ Value Builder::append(Node node) {
     if (other.operands == node.operands && other.type() == node.type() && same_operation(other, node)) return &other;
   }
   node.id = static_cast<int>(network_.nodes.size());
+  if (node.id == kMostNodes) fail(Fault::Unsupported, "an engine may have {} nodes, and this needs more", kMostNodes);
   network_.nodes.push_back(std::make_unique<Node>(std::move(node)));
   return known_.emplace(hash, network_.nodes.back().get())->second;
 }
@@ -103,10 +109,10 @@ void Builder::update(int input, Value value) {
 }
 
 void Builder::require(Sym condition, std::string reason) {
-  auto& requirements = network_.requirements;
-  if (always(condition) || std::ranges::count(requirements, condition, &Requirement::condition) > 0) return;
   if (never(condition)) throw Error(Fault::Input, reason);
-  requirements.push_back({condition, std::move(reason)});
+  if (!always(condition) && required_.insert(condition).second) {
+    network_.requirements.push_back({condition, std::move(reason)});
+  }
 }
 
 Value Builder::literal(double value, DType type, const Shape& shape) {
@@ -152,7 +158,7 @@ Coordinates Builder::indexed(const Shape& shape, const std::vector<Index>& indic
     elements.push_back(Sym::data(static_cast<int>(elements.size()), index.bound));
     operands.push_back(broadcast(index.values, shape));
     // A bound of 1 leaves no trace in the coordinates, so nothing else would keep the check.
-    if (elements.back().constant() && index.values->is<op::Check>()) position_or_append(network_.effects, index.values);
+    if (elements.back().constant() && index.values->is<op::Check>()) network_.effects.push_back(index.values);
   }
   return map(axes_of(shape), elements);
 }
@@ -175,12 +181,12 @@ void Builder::assert_all(Value condition, std::string message, Fault fault) {
   const Value holds = reduce(ScalarOp::Min, condition, row_major(condition->rank()));
   const Value failed = cast(map(ScalarOp::Not, {holds}), DType::I64);
   const Value check = add(op::Check{1, false, fault, std::move(message)}, DType::I64, {}, {failed});
-  if (check->is<op::Check>()) position_or_append(network_.effects, check);
+  if (check->is<op::Check>()) network_.effects.push_back(check);
 }
 
 void Builder::read_size(Value scalar, Sym symbol) {
   if (symbol.constant()) return;
-  position_or_append(network_.effects, add(op::ReadSize{symbol}, DType::I64, {}, {cast(scalar, DType::I64)}));
+  network_.effects.push_back(add(op::ReadSize{symbol}, DType::I64, {}, {cast(scalar, DType::I64)}));
 }
 
 Value Builder::reduce(ScalarOp combine, Value x, std::vector<int> axes, bool keep_axes) {
@@ -283,7 +289,7 @@ Network rewrite(const Network& network, const Replacement& replace) {
   Network& result = builder.network();
   for (const auto& [port, value] : network.outputs) result.outputs.push_back({port, values[value->id]});
   for (const auto& [input, value] : network.updates) result.updates.push_back({input, values[value->id]});
-  for (const Value effect : network.effects) position_or_append(result.effects, values[effect->id]);
+  for (const Value effect : network.effects) result.effects.push_back(values[effect->id]);
   return builder.finish();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "network/network.h"
 
@@ -103,6 +104,7 @@ class Builder {
   Network network_;
   std::shared_ptr<const Origin> origin_;
   std::unordered_multimap<uint64_t, Value> known_;
+  std::unordered_set<Sym> required_;
 };
 
 // Rebuilds the live nodes in order. `replace` sees each old node with its new operands, and returns the new value,

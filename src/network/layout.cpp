@@ -19,6 +19,12 @@ bool is_reshape(Value value) {
 
 Value storage_of(Value value) { return is_plain_view(value) ? value->operands[0] : value; }
 
+int index_work(const Coordinates& at) {
+  int most = 0;
+  for (const Sym coordinate : at) most = std::max(most, coordinate->work);
+  return most;
+}
+
 Order channels_last(int rank) {
   Order order = row_major(rank);
   std::rotate(order.begin() + 1, order.begin() + 2, order.end());

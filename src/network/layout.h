@@ -34,6 +34,8 @@ bool is_plain_view(Value value);
 bool is_reshape(Value value);
 // The source of a plain view, or else the value itself.
 Value storage_of(Value value);
+// The arithmetic that a kernel does for the costliest of these coordinates.
+int index_work(const Coordinates& at);
 Order channels_last(int rank);
 Sym dense_offset(const Coordinates& at, const Shape& shape, const Order& order);
 // The number of elements at the usual sizes.

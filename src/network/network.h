@@ -13,6 +13,12 @@ namespace kiln {
 
 struct Network;
 
+// The builder refuses what is past these.
+inline constexpr int kMostRank = 64;
+inline constexpr int kMostNodes = 2'000'000;
+// Each reshape of a transposed tensor doubles an index's arithmetic. Past this much, the tensor is stored instead.
+inline constexpr int kMostIndexWork = 1000;
+
 // A number of some DType: `real` for floating-point types, `integer` for the rest.
 struct Scalar {
   double real = 0;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "network/builder.h"
+#include "network/layout.h"
 #include "support/containers.h"
 
 namespace kiln {
@@ -21,7 +22,8 @@ std::optional<Sym> expression_of(Value value) {
   if (const auto* iota = value->as<op::Iota>()) {
     const bool small = std::ranges::all_of(concatenated(iota->value->coefficients, {iota->value->value}),
                                            [](int64_t number) { return number > -kSmall && number < kSmall; });
-    return small && iota->value->operands.size() <= 8 ? std::optional(iota->value) : std::nullopt;
+    const bool simple = iota->value->operands.size() <= 8 && iota->value->work <= 100 && iota->value->depth <= 50;
+    return small && simple ? std::optional(iota->value) : std::nullopt;
   }
   const auto* literal = value->as<op::Literal>();
   if (literal == nullptr || literal->value.integer <= -kSmall || literal->value.integer >= kSmall) return std::nullopt;
@@ -170,11 +172,15 @@ Value Builder::simplify_view(const Node& node) {
   const bool plain = node.operands.size() == 1;
   if (plain && valid == 1 && source->shape == node.shape && coordinates == axes_of(node.shape)) return source;
   const auto through = [&, &at = coordinates](Sym inner) { return substitute(inner, axes_of(source->shape), at); };
-  if (const auto* iota = source->as<op::Iota>(); iota != nullptr && plain) {
+  if (const auto* iota = source->as<op::Iota>(); iota != nullptr && plain && iota->value->work <= kMostIndexWork) {
     return add(op::Iota{through(iota->value) * valid}, node.dtype, node.shape, {});
   }
   if (const auto* inner = source->as<op::View>(); inner != nullptr && source->operands.size() == 1) {
     auto operands = node.operands;
+    if (index_work(concatenated(inner->coordinates, {inner->valid})) > kMostIndexWork) {
+      operands[0] = map(Copy, {source});
+      return add(node.op, node.dtype, node.shape, operands);
+    }
     operands[0] = source->operands[0];
     const op::View composed{mapped(inner->coordinates, through), valid & through(inner->valid)};
     return add(composed, node.dtype, node.shape, operands);

@@ -125,6 +125,9 @@ struct Rules {
 }  // namespace
 
 void verify(const Node& node) {
+  if (node.rank() > kMostRank) {
+    fail(Fault::Unsupported, "a tensor may have {} dimensions, and this needs one with {}", kMostRank, node.rank());
+  }
   const Rules rules{node};
   for (const Sym extent : node.shape) {
     rules.rule(!extent.varies() && extent.range().hi >= 0, "sizes must not be negative");

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "schedule/passes.h"
 #include "support/containers.h"
@@ -13,7 +14,7 @@ class CopyElision {
   CopyElision(std::vector<Task>& tasks, const std::vector<Buffer>& buffers)
       : tasks_(tasks), buffers_(buffers), users_(buffers.size()), dropped_(tasks.size()) {
     for (int index = 0; index < std::ssize(tasks); ++index) {
-      for (const Binding& slot : tasks[index].slots) position_or_append(users_[slot.buffer], index);
+      for (const Binding& slot : tasks[index].slots) users_[slot.buffer].insert(index);
     }
   }
 
@@ -25,9 +26,10 @@ class CopyElision {
         const int from = tasks_[index].reads[0];
         const int to = tasks_[index].writes[0];
         if (buffers_[from].storage.kind != StorageKind::Scratch || buffers_[to].storage.kind != destination) continue;
-        if (destination == StorageKind::Scratch && users_[from].back() != index) continue;
+        if (destination == StorageKind::Scratch && *users_[from].rbegin() != index) continue;
         if (destination == StorageKind::Input && !may_overwrite_early(to, from, index)) continue;
-        merge(from, to);
+        // Of two scratch buffers the older one stays, so that a long chain renames each of its tasks once.
+        destination == StorageKind::Scratch ? rename(to, from) : rename(from, to);
       }
     }
     std::vector<Task> kept;
@@ -51,7 +53,7 @@ class CopyElision {
 
   // Whether the input's old value is dead once its new value starts to be written.
   bool may_overwrite_early(int input, int new_value, int copy) const {
-    const int first = users_[new_value].front();
+    const int first = *users_[new_value].begin();
     for (const int user : users_[new_value]) {
       // Only plain loops can hold back their stores once a check has failed, and not for a check of their own.
       const Task& task = tasks_[user];
@@ -73,22 +75,24 @@ class CopyElision {
     });
   }
 
-  void merge(int from, int to) {
-    for (const int user : users_[from]) {
+  void rename(int old, int kept) {
+    for (const int user : users_[old]) {
       Task& task = tasks_[user];
-      for (Binding& slot : task.slots) slot.buffer = slot.buffer == from ? to : slot.buffer;
-      std::ranges::replace(task.reads, from, to);
-      std::ranges::replace(task.writes, from, to);
+      for (Binding& slot : task.slots) slot.buffer = slot.buffer == old ? kept : slot.buffer;
+      std::ranges::replace(task.reads, old, kept);
+      std::ranges::replace(task.writes, old, kept);
       if (is_whole_copy(task) && task.reads == task.writes) dropped_[user] = true;
-      position_or_append(users_[to], user);
+      if (dropped_[user]) {
+        users_[kept].erase(user);
+      } else {
+        users_[kept].insert(user);
+      }
     }
-    std::erase_if(users_[to], [&](int user) { return dropped_[user]; });
-    std::ranges::sort(users_[to]);
   }
 
   std::vector<Task>& tasks_;
   const std::vector<Buffer>& buffers_;
-  std::vector<std::vector<int>> users_;  // For each buffer, the tasks that touch it, in order.
+  std::vector<std::set<int>> users_;  // For each buffer, the tasks that touch it.
   std::vector<bool> dropped_;
 };
 

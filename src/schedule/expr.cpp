@@ -85,6 +85,7 @@ std::vector<Sym> ExprPool::free_axes(Sym expression) const {
 
 Substitution& Substitution::replace(Expr old, Expr replacement) {
   replaced_[old] = replacement;
+  inside_.clear();
   return *this;
 }
 
@@ -107,10 +108,14 @@ Expr Substitution::operator()(Expr expression) {
   ExprNode node = *expression;
   if (node.kind == Kind::Reduce && is_replaced(node.index)) {
     // The reduction has its own variable of that name.
-    Substitution outer(pool_, axes_, values_);
-    outer.values_[std::ranges::find(axes_, node.index) - axes_.begin()] = node.index;
-    outer.replaced_ = replaced_;
-    node.operands[0] = outer(node.operands[0]);
+    auto& inside = inside_[node.index];
+    if (!inside) {
+      inside = std::make_shared<Substitution>(pool_, axes_, values_);
+      // No variable is a constant, so this one is no longer replaced.
+      std::ranges::replace(inside->axes_, node.index, Sym(-1));
+      inside->replaced_ = replaced_;
+    }
+    node.operands[0] = (*inside)(node.operands[0]);
   } else {
     for (Expr& operand : node.operands) operand = (*this)(operand);
     node.index = (*this)(node.index);

@@ -75,6 +75,7 @@ class Substitution {
   std::vector<Sym> values_;
   std::unordered_map<Expr, Expr> replaced_;
   std::unordered_map<Expr, Expr> done_;
+  std::unordered_map<Sym, std::shared_ptr<Substitution>> inside_;  // For reductions over a variable that is replaced.
 };
 
 // Visits each expression below the roots once, inputs first. `enter` may refuse an expression with all that is below.

@@ -13,10 +13,10 @@ using Storage = plan::Storage;
 
 Axis make_axis(int id, Sym extent) { return {Sym::axis(id, extent), extent}; }
 
-Sym part_start(const Node& concat, int part) {
-  Sym start = 0;
-  for (int i = 0; i < part; ++i) start = start + concat.operands[i]->shape[concat.as<op::Concat>()->axis];
-  return start;
+std::vector<Sym> part_starts(const Node& concat) {
+  std::vector<Sym> starts{0};
+  for (const Value part : concat.operands) starts.push_back(starts.back() + part->shape[concat.as<op::Concat>()->axis]);
+  return starts;
 }
 
 // Writes one task's expressions.
@@ -44,6 +44,7 @@ class TaskWriter {
     const Node& node = *group.value;
     const bool own = group.role == Group::Role::Own;
     computed_ = own ? group.value : nullptr;
+    if (own) task_.nodes.push_back(group.value);
     if (group.product != nullptr) {
       task_.work = product(group, destination);
     } else if (own && node.is<op::Attention>()) {
@@ -121,6 +122,7 @@ class TaskWriter {
 
   Expr compute(const Node& node, const Coordinates& at, Sym guard) {
     const auto& x = node.operands;
+    task_.nodes.push_back(&node);
     if (!node.is<op::Map, op::Literal>()) task_.largest_count = max(task_.largest_count, element_count(node.shape));
     if (const auto* literal = node.as<op::Literal>()) return pool_.literal(literal->value, node.dtype);
     if (const auto* iota = node.as<op::Iota>()) return pool_.index(resolve(iota->value, at, {}, guard), node.dtype);
@@ -144,10 +146,11 @@ class TaskWriter {
     }
     if (const auto* concat = node.as<op::Concat>()) {
       Expr result = nullptr;
+      const std::vector<Sym> starts = part_starts(node);
       for (int part = static_cast<int>(x.size()); part-- > 0;) {
         Coordinates inside = at;
         Sym& position = inside[concat->axis];
-        position = position - part_start(node, part);
+        position = position - starts[part];
         const Sym before_end = position < x[part]->shape[concat->axis];
         const Expr element = value(x[part], inside, guard & position >= 0 & before_end);
         result = result == nullptr ? element : select(before_end, element, result);
@@ -330,11 +333,14 @@ std::vector<Task> lower(const Network& network, Layouts& layouts, const Fusion& 
   auto readers = users_of(network);
   for (const Value root : network.roots()) readers[root->id].push_back(nullptr);
   std::vector<Task> tasks;
+  std::map<Value, std::vector<Sym>> starts;
   const auto write = [&](const Group& group, int buffer, const Shape& shape, const Order& order) {
     TaskWriter writer(layouts, buffer_of, buffers, (group.product != nullptr ? group.product : group.value)->name());
     Coordinates corner(shape.size());
     if (group.role == Group::Role::Part && group.owner->is<op::Concat>()) {
-      corner[group.owner->as<op::Concat>()->axis] = part_start(*group.owner, group.index);
+      std::vector<Sym>& own = starts[group.owner];
+      if (own.empty()) own = part_starts(*group.owner);
+      corner[group.owner->as<op::Concat>()->axis] = own[group.index];
     }
     const Sym start = dense_offset(corner, shape, order);
     tasks.push_back(writer.write(

@@ -1,7 +1,5 @@
 #include "schedule/memory.h"
 
-#include <algorithm>
-
 namespace kiln {
 
 int MemoryPlanner::acquire(Sym bytes) {
@@ -10,18 +8,18 @@ int MemoryPlanner::acquire(Sym bytes) {
     return static_cast<int>(slots_.size()) - 1;
   }
   // The least growth, then the least waste, then the slot freed last, which is still in the cache.
-  const auto best = std::ranges::min_element(free_.rbegin(), free_.rend(), {}, [&](int slot) {
-    const int64_t spare = slots_[slot].bytes.hint() - bytes.hint();
-    return std::pair(std::max<int64_t>(-spare, 0), spare);
-  });
-  const int slot = *best;
-  std::erase(free_, slot);
+  const auto fitting = free_.lower_bound(bytes.hint());
+  const auto best = std::prev(fitting == free_.end() ? fitting : free_.upper_bound(fitting->first));
+  const int slot = best->second;
+  free_.erase(best);
   slots_[slot].bytes = max(slots_[slot].bytes, bytes);
   return slot;
 }
 
 void MemoryPlanner::release(int slot) {
-  if (reuse_ && slots_[slot].phase == phase_) free_.push_back(slot);
+  // Each size that cannot be compared with the others nests the slot's maximum deeper.
+  const auto& [bytes, phase] = slots_[slot];
+  if (reuse_ && phase == phase_ && bytes->depth < kDeepestSym / 4) free_.emplace(bytes.hint(), slot);
 }
 
 void MemoryPlanner::start_phase() {

@@ -1,6 +1,8 @@
 // The memory plan: scratch buffers take turns in the slots of an arena.
 #pragma once
 
+#include <map>
+
 #include "plan/plan.h"
 
 namespace kiln {
@@ -20,7 +22,7 @@ class MemoryPlanner {
   bool reuse_;
   int phase_ = 0;
   std::vector<plan::Slot> slots_;
-  std::vector<int> free_;
+  std::multimap<int64_t, int> free_;  // By their usual bytes.
 };
 
 }  // namespace kiln

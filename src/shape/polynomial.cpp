@@ -75,6 +75,14 @@ const SymNode* intern(SymNode node) {
   for (const char letter : node.name) node.hash = mix(node.hash, letter);
   if (node.kind == Kind::Size) node.hash = mix(mix(mix(node.hash, node.range.lo), node.range.hi), node.hint);
   node.varies |= std::ranges::any_of(node.operands, &Sym::varies);
+  for (const Sym operand : node.operands) {
+    constexpr int kCap = 1 << 29;
+    node.depth = std::max(node.depth, operand->depth + 1);
+    if (node.varies) node.work = std::min(node.work + operand->work + 1, kCap);
+  }
+  if (node.depth > kDeepestSym) {
+    fail(Fault::Unsupported, "an expression of sizes may be nested {} deep, and one is nested deeper", kDeepestSym);
+  }
 
   static std::mutex mutex;
   // Never destroyed: engines may outlive static destructors.

@@ -20,6 +20,9 @@ struct Interval {
   bool operator==(const Interval&) const = default;
 };
 
+// Walks over an expression recurse, so a deeper one is refused.
+inline constexpr int kDeepestSym = 1000;
+
 struct SymNode;
 
 class Sym {
@@ -73,6 +76,9 @@ struct SymNode {
   Interval range;
   int64_t hint = 0;
   bool varies = false;
+  int depth = 0;  // Of its nesting.
+  // The operations that a kernel would do for it if it shared none, up to a large cap. The host does those on sizes.
+  int work = 0;
   uint64_t hash = 0;
 };
 

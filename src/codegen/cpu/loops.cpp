@@ -100,18 +100,20 @@ plan::KernelLaunch emit_loops(PlanWriter& writer, const Task& task, const Loops&
   Shape extents = mapped(loops.rows, std::mem_fn(&Axis::extent));
   if (!by_rows) extents.back() = ceil_div(last.extent, kChunk);
 
+  // Copies of all lengths share one kernel, and most of the preparation of weights is such copies.
+  const bool is_plain_copy = loops.rows.size() == 1 && loops.store.value->kind == Kind::Load && last.extent != 1;
   const Sym work = reduced_work(loops) * (by_rows ? 1 : min(last.extent, kChunk));
   plan::KernelLaunch launch = emit_kernel(writer, out, "loops", element_count(extents), work, [&](Sym item) {
     Coordinates at = unflatten(item, extents);
     const Sym inner_extent = by_rows ? loops.column.extent : last.extent;
     const Axis inner{out.variable(inner_extent, "i"), inner_extent};
-    const std::string length =
-        by_rows || always(inner_extent <= kChunk) ? out.index(inner_extent) : out.argument(inner_extent);
-    if (by_rows || always(inner_extent <= kChunk)) {
+    const bool whole = by_rows || (always(inner_extent <= kChunk) && !is_plain_copy);
+    const std::string length = whole ? out.index(inner_extent) : out.argument(inner_extent);
+    if (whole) {
       out.line("const i64 first = 0, past = {};", length);
     } else {
-      out.line("const i64 first = {} * {}, past = op::min(first + {}, {});", out.index(at.back()), kChunk, kChunk,
-               length);
+      const std::string chunk = is_plain_copy ? "item" : out.index(at.back());
+      out.line("const i64 first = {} * {}, past = op::min(first + {}, {});", chunk, kChunk, kChunk, length);
     }
     if (!by_rows) at.back() = inner.variable;
     Substitution here(out.pool(),

@@ -57,6 +57,8 @@ plan::KernelLaunch emit_product(PlanWriter& writer, const Task& task, const Prod
   const Axis& batch = product.batch;
   const Axis& k = product.k;
   const std::string type = register_name(product.accumulator->dtype);
+  constexpr const char* kLimit = "the rows of a matrix product on the CPU have fewer than 2^31 elements";
+  writer.require(k.extent <= INT32_MAX, kLimit);
   const bool packs_a = !blas_strides(product.a, product.m, k);
   const bool packs_b = !blas_strides(product.b, product.n, k);
   const auto [rows, columns] = tile_for(product, packs_a, writer.target().processors);
@@ -79,6 +81,7 @@ plan::KernelLaunch emit_product(PlanWriter& writer, const Task& task, const Prod
 
     const auto panel = [&](const std::string& name, const Side& side) {
       if (const auto strides = blas_strides(side.load, side.axis, k)) {
+        writer.require(strides->other <= INT32_MAX, kLimit);
         Substitution corner(pool, {batch.variable, side.axis.variable, k.variable},
                             {which, out.variable(side.axis.extent, side.first), 0});
         const std::string base = out.pointer(side.load->slot);
