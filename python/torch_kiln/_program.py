@@ -26,6 +26,7 @@ class Parameter:
     name: str
     position: int  # Negative if it is passed by name alone.
     structure: pytree.TreeSpec
+    by_name: bool = False  # Whether the example call passed it so.
 
 
 @dataclasses.dataclass
@@ -102,7 +103,9 @@ def from_exported(exported: ExportedProgram) -> Program:
         graph,
         mode,
         sizes,
-        parameters=[Parameter(name, i if i < len(args) else -1, structures[i]) for i, name in enumerate(names)],
+        parameters=[
+            Parameter(name, i if i < len(args) else -1, structures[i], i >= len(args)) for i, name in enumerate(names)
+        ],
         leaves=[node.meta[SOURCE] for node in arguments],
         result_structure=exported.call_spec.out_spec,
         updated=_sort_outputs(exported, graph),
