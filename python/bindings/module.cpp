@@ -1,5 +1,8 @@
+#include <nanobind/stl/string_view.h>
+
 #include "bindings.h"
 #include "runtime/shared_library.h"
+#include "support/build.h"
 #include "support/error.h"
 
 namespace kiln::python {
@@ -44,9 +47,12 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Dynamo's caches keep compiled modules until after the interpreter has shut down.
   nanobind::set_leak_warnings(false);
   kiln::python::share_wheel_folders();
+  module.def("version", &kiln::version);
   kiln::python::bind_faults(module);
   kiln::python::bind_registry(module);
   kiln::python::bind_compiler(module);
   kiln::python::bind_files(module);
+  kiln::python::bind_input_spec(module);
+  kiln::python::bind_outline(module);
   kiln::python::bind_runner(module);
 }

@@ -18,7 +18,7 @@ from torch_kiln._graphs import SOURCE, value_of
 from torch_kiln._link import Linked
 from torch_kiln._lower import Lowering
 from torch_kiln._ports import merged, number_type, port_of
-from torch_kiln._report import _place
+from torch_kiln._report import place_of
 from torch_kiln._serialize import Ref
 from torch_kiln._sizes import expression_of
 from torch_kiln._stages import Division, Stage
@@ -80,7 +80,7 @@ class _VariantWriter:
             if isinstance(source.value, torch.Tensor)
         }
         self._notes = {
-            node.name: f"{graphs.operator_name(node.target)}: {reason} ({_place(node)})"
+            node.name: f"{graphs.operator_name(node.target)}: {reason} ({place_of(node)})"
             for node, reason in zip(division.nodes, division.partition.reasons, strict=True)
             if reason
         }

@@ -64,7 +64,8 @@ def kiln_backend(
         compiled = None
     if compiled is None:
         return module.forward
-    return compiled.forward if kept is None else lambda *inputs: compiled.forward(*[inputs[i] for i in kept])
+    run = compiled.__call__ if compiled._forward_hooks else compiled.forward
+    return run if kept is None else lambda *inputs: run(*[inputs[i] for i in kept])
 
 
 def _from_dynamo(module: GraphModule, example_inputs: Sequence[Any]) -> Program:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from logging import DEBUG
 from typing import Any
@@ -10,17 +11,24 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
 
 from torch_kiln import logging
 from torch_kiln._build import Build, assemble
+from torch_kiln._engine_cache import through_custom_cache
 from torch_kiln._errors import InputError
 from torch_kiln._module import CompiledModule
 from torch_kiln._precision import mix_precision
 from torch_kiln._program import Program, from_exported
 from torch_kiln._report import report
-from torch_kiln._settings import parse_settings
+from torch_kiln._settings import CompilationSettings, parse_settings
+from torch_kiln._torchscript import in_precision_of_inputs
 from torch_kiln._trace import Dimension, Tracer, dimensions_of, gather_inputs, size_at, tune_for
 from torch_kiln._variants import choice_between, cover
+
+# Those of each module that was compiled in this process.
+SETTINGS: weakref.WeakKeyDictionary[CompiledModule, CompilationSettings] = weakref.WeakKeyDictionary()
+OBSERVERS: list[Callable[[CompiledModule], None]] = []  # Each is told of every module.
 
 IRS = ("default", "dynamo", "torch_compile", "ts", "torchscript", "fx")
 
@@ -52,7 +60,7 @@ def compile_module(
     if inputs is None and arg_inputs is None and kwarg_inputs is None:
         raise InputError("compile needs inputs: an example tensor or a torch_kiln.Input for each argument")
     start, settings = time.perf_counter(), parse_settings(keywords)
-    tracer = Tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs), settings.device)
+    tracer = _tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs), settings)
     variants = cover(tracer, settings)
     compiled = finish([variant.build for variant in variants], start, choice_between(variants, tracer.dimensions))
     if compiled is None:
@@ -60,6 +68,10 @@ def compile_module(
     if settings.offload_module_to_cpu and isinstance(module, torch.nn.Module):
         module.cpu()
     return compiled
+
+
+def _tracer(module: Any, inputs: tuple[Any, Any], settings: CompilationSettings) -> Tracer:
+    return Tracer(in_precision_of_inputs(module, inputs, settings.enabled_precisions), inputs, settings.device)
 
 
 def _through_dynamo(module: Any, keywords: dict[str, Any]) -> Any:
@@ -82,7 +94,8 @@ def compile_exported(
         raise TypeError(f"dynamo.compile takes an ExportedProgram, not a {type(exported_program)}: use compile")
     start, settings = time.perf_counter(), parse_settings(keywords)
     program = from_exported(exported_program)
-    leaves = _in_order(exported_program, *gather_inputs(inputs, arg_inputs, kwarg_inputs))
+    names = [parameter.name for parameter in program.parameters]
+    leaves = pytree.tree_leaves(ordered_inputs(names, *gather_inputs(inputs, arg_inputs, kwarg_inputs)))
     if len(leaves) == len(program.leaves):
         tune_for(program, _fitting(program, dimensions_of(leaves)))
     compiled = finish([Build(program, settings)], start)
@@ -94,9 +107,9 @@ def compile_exported(
     return compiled
 
 
-def _in_order(exported: ExportedProgram, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    names = exported.call_spec.in_spec.child(1).context
-    return pytree.tree_leaves((args, [kwargs[name] for name in names if name in kwargs]))
+def ordered_inputs(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments, with the keywords in the order of the model's parameters."""
+    return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
 def _fitting(program: Program, dimensions: list[Dimension]) -> list[Dimension]:
@@ -123,12 +136,40 @@ def finish(builds: list[Build], start: float, choice: dict[str, Any] | None = No
     with logging.debug() if is_too_quiet else contextlib.nullcontext():
         mix_precision([build.lowering for build in builds])
         _log(builds)
-        linked = assemble(builds, choice)
+        with through_custom_cache(builds):
+            linked = assemble(builds, choice)
         if linked is None:
             return None
         compiled = CompiledModule(linked)
         logging.LOGGER.info("Compiled for %s in %.1f s.", builds[0].placement.device, time.perf_counter() - start)
+    SETTINGS[compiled] = settings
+    if settings.dynamically_allocate_resources:
+        releasing_memory(compiled)
+    for observer in OBSERVERS:
+        observer(compiled)
     return compiled
+
+
+def releasing_memory(compiled: CompiledModule) -> RemovableHandle:
+    """Until the handle is removed, each call ends by freeing its arenas."""
+    return compiled.register_forward_hook(_release_memory)
+
+
+def _release_memory(compiled: Any, *_: Any) -> None:
+    compiled.release_memory()
+
+
+def check_support(module: Any, inputs: Any = None, kwarg_inputs: Any = None, **keywords: Any) -> None:
+    """Raises, and names each operator, unless all can run in an engine. It builds nothing."""
+    settings = parse_settings(keywords | {"require_full_compilation": True, "dryrun": False})
+    if isinstance(module, ExportedProgram):
+        builds = [Build(from_exported(module), settings)]
+    else:
+        builds = [
+            each.build for each in cover(_tracer(module, gather_inputs(inputs, None, kwarg_inputs), settings), settings)
+        ]
+    for build in builds:
+        build.divide()
 
 
 def _log(builds: Sequence[Build]) -> None:
@@ -148,7 +189,7 @@ def trace(
     **keywords: Any,
 ) -> ExportedProgram:
     """Exports a module over the ranges of its inputs. Where it branches on a size, the program holds one side."""
-    tracer = Tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs), parse_settings(keywords).device)
+    tracer = _tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs), parse_settings(keywords))
     return tracer.export(tracer.usual_sizes())
 
 

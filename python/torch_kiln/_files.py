@@ -1,6 +1,5 @@
 """Saving and loading compiled modules."""
 
-import io
 import os
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -9,8 +8,6 @@ from typing import IO, Any
 import torch
 
 from torch_kiln import _core, _format
-from torch_kiln._errors import InputError
-from torch_kiln._exported import as_exported_program
 from torch_kiln._module import CompiledModule, model_of
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -23,32 +20,14 @@ def save(
     module: torch.nn.Module,
     file: File,
     *,
-    output_format: str | None = None,
     extra_files: Mapping[str, str | bytes] | None = None,
     strip_weights: bool = False,
 ) -> None:
-    """Writes a .kiln file, or for a name that ends in .ep or .pt2 an exported program that holds one.
-
-    A path gets all of the new file or keeps its old one. State is saved with the values that it has now.
-    """
+    """Writes a .kiln file."""
     model = model_of(module)
-    if output_format is None:
-        is_program = isinstance(file, str | os.PathLike) and Path(file).suffix in (".ep", ".pt2")
-        output_format = "exported_program" if is_program else "kiln"
-    if output_format not in ("kiln", "exported_program"):
-        raise InputError(f'output_format is "kiln" or "exported_program", and cannot be {output_format!r}')
     module.check_errors()  # type: ignore[operator]
     destination = os.fsencode(file) if isinstance(file, str | os.PathLike) else file.write
-    if output_format == "kiln":
-        _format.write(model, destination, extra_files, strip_weights=strip_weights)
-        return
-    buffer = io.BytesIO()
-    program = as_exported_program(module, strip_weights=strip_weights)
-    torch.export.save(program, buffer, extra_files=dict(extra_files or {}))
-    if isinstance(destination, bytes):
-        _core.write_file(destination, buffer.getvalue())
-    else:
-        destination(buffer.getvalue())
+    _format.write(model, destination, extra_files, strip_weights=strip_weights)
 
 
 def to_bytes(module: torch.nn.Module, *, strip_weights: bool = False) -> bytes:

@@ -52,10 +52,15 @@ class CompiledModule(torch.nn.Module):
         """Runs the model, and returns the name and the device time in microseconds of each step of its engines."""
         return self._linked.choose(args, kwargs).profile(args, kwargs)
 
-    def release_memory(self) -> None:
-        """Frees the arenas that no call is using. The next call allocates again."""
-        for engine in self._engines:
-            engine.release_memory()
+    def release_memory(self) -> int:
+        """Frees the arenas that no call is using, and returns their bytes. The next call allocates again."""
+        return sum(engine.release_memory() for engine in self._engines)
+
+    def save(self, file: Any, _extra_files: Any = None) -> None:
+        """Writes TorchScript. It is what `torch.jit.save` calls."""
+        from torch_kiln._saving import save
+
+        save(self, file, output_format="torchscript", extra_files=_extra_files)
 
     def module(self) -> "CompiledModule":
         """Itself, for code that expects `load` to return an exported program."""

@@ -12,11 +12,14 @@ from torch.utils import _pytree as pytree
 from torch_kiln._backend import kiln_backend
 from torch_kiln._compile import compile_exported
 from torch_kiln._errors import InputError
+from torch_kiln._module import CompiledModule
+from torch_kiln._saving import File, load, save
 from torch_kiln._settings import parse_settings
+from torch_kiln.runtime import weight_streaming
 
 _MOST_VERSIONS = 256
 # By default Dynamo overlooks hooks that are added later, and leaves a model to PyTorch after eight versions of it.
-_FOLLOWING = {"skip_nnmodule_hook_guards": False, "recompile_limit": _MOST_VERSIONS}
+_follow = torch._dynamo.config._make_closure_patcher(skip_nnmodule_hook_guards=False, recompile_limit=_MOST_VERSIONS)
 
 
 def _call(model: Any, args: Any, kwargs: Any) -> Any:
@@ -42,8 +45,12 @@ class _Follower:
             for tensor, axes in _ranged((args, kwargs), self.ranges):
                 torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
         self.last_inputs = args, kwargs
-        with torch.no_grad(), torch._dynamo.config.patch(_FOLLOWING):
-            return self._compiled(self.model, args, kwargs)
+        restore = _follow()
+        try:
+            with torch.no_grad():
+                return self._compiled(self.model, args, kwargs)
+        finally:
+            restore()
 
     def snapshot(self) -> Any:
         if self.last_inputs is None:
@@ -116,6 +123,20 @@ class MutableTorchTensorRTModule(torch.nn.Module):
     ) -> None:
         """Names the axes that will vary, as `{axis: torch.export.Dim}` for each tensor, which saves a compile."""
         self._follower.ranges = tuple(args_dynamic_shape), dict(kwargs_dynamic_shape or {})
+
+    def set_weight_streaming_ctx(self, requested_budget: int | None = None) -> None:  # noqa: ARG002
+        """Refused."""
+        weight_streaming(self)
+
+    @staticmethod
+    def save(module: "MutableTorchTensorRTModule", path: File) -> None:
+        """Writes the model as it is now, compiled for the last call's inputs and for the expected ranges."""
+        save(module._follower.snapshot(), path)
+
+    @staticmethod
+    def load(path: File) -> CompiledModule:
+        """What `save` wrote. It is an ordinary compiled module, since the model's own code would need a pickle."""
+        return load(path)
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         """A copy stands in for a copy of the model."""

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from torch_kiln._errors import Error, InputError
-from torch_kiln._input import Input
+from torch_kiln._errors import InputError
 from torch_kiln._link import Linked
 from torch_kiln._model import Model
 from torch_kiln._module import CompiledModule, model_of
+from torch_kiln._verify import verify
 from torch_kiln._weights import same_values, snapshot
 
 Tensors = Mapping[str, torch.Tensor]
@@ -135,40 +134,6 @@ def _overwrite(linked: Linked, refitted: Model, originals: Tensors) -> None:
 
 
 def _verify(refitted: CompiledModule, source: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> None:
-    """Runs copies of the inputs and of the buffers, since the model may write to both."""
     if isinstance(source, Mapping):
         raise InputError("verify_output needs a module or an ExportedProgram to compare with")
-    if arg_inputs is None and kwarg_inputs is None:
-        arg_inputs, kwarg_inputs = getattr(source, "example_inputs", None) or (None, None)
-    if arg_inputs is None and kwarg_inputs is None:
-        raise InputError("verify_output needs arg_inputs or kwarg_inputs")
-    model = model_of(refitted)
-    reference = source.module() if isinstance(source, ExportedProgram) else source
-    before = {name: each.clone() for name, each in model.state.items()}
-
-    def results_of(module: torch.nn.Module) -> Any:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
-        return pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(module(*args, **kwargs)))
-
-    given = arg_inputs if isinstance(arg_inputs, list | tuple) else [] if arg_inputs is None else [arg_inputs]
-    inputs = pytree.tree_map_only(
-        Input, lambda each: each.torch_tensor.to(model.device), (tuple(given), dict(kwarg_inputs or {}))
-    )
-    with torch.no_grad():
-        got, expected = results_of(refitted), results_of(reference)
-    _copy_into(_matched(model, _tensors_of(source, model)), before)
-    for position, (mine, theirs) in enumerate(zip(got, expected, strict=True)):
-        if not _agree(mine, theirs):
-            raise Error(f"after the refit, result {position} differs from PyTorch's: the new model computes otherwise")
-
-
-def _agree(mine: Any, theirs: Any) -> bool:
-    """Within what TF32 and half precision cost a deep model."""
-    if not isinstance(theirs, torch.Tensor | float):
-        return bool(mine == theirs)
-    mine, theirs = torch.as_tensor(mine).cpu(), torch.as_tensor(theirs).cpu()
-    if mine.shape != theirs.shape or not (theirs.is_floating_point() or theirs.is_complex()) or theirs.numel() == 0:
-        return torch.equal(mine, theirs)
-    largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    tolerance = max(0.01, 16 * torch.finfo(theirs.dtype).eps) * largest
-    return torch.allclose(mine, theirs, rtol=0, atol=tolerance, equal_nan=True)
+    verify(refitted, source, arg_inputs, kwarg_inputs=kwarg_inputs, other_sizes=False)

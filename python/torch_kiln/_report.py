@@ -11,7 +11,8 @@ from torch_kiln._stages import Division
 _NODES_SHOWN_FOR_EACH_REASON = 5
 
 
-def _place(node: Node) -> str:
+def place_of(node: Node) -> str:
+    """The node's name, with its module and its line in the user's code."""
     module, source = module_path(node), source_line(node)
     return node.name + (f" in {module}" if module else "") + (f" at {source}" if source else "")
 
@@ -25,7 +26,7 @@ def fallback_lines(division: Division, *, every_node: bool) -> list[str]:
     lines = []
     for (name, reason), nodes in groups.items():
         shown = nodes if every_node else nodes[:_NODES_SHOWN_FOR_EACH_REASON]
-        lines += [f"  {name} (x{len(nodes)}): {reason}", *(f"    {_place(node)}" for node in shown)]
+        lines += [f"  {name} (x{len(nodes)}): {reason}", *(f"    {place_of(node)}" for node in shown)]
     return lines
 
 

@@ -83,7 +83,7 @@ def names_of(target: Any) -> set[str]:
     return {graphs.operator_name(target), graphs.operator_name(getattr(target, "overloadpacket", target))}
 
 
-def _functional_name(name: str) -> str:
+def functional_name(name: str) -> str:
     """By the time that nodes are chosen, `relu_` has become `relu`."""
     namespace, _, rest = name.partition(".")
     op, dot, overload = rest.partition(".")
@@ -96,7 +96,7 @@ class Selection:
     def __init__(self, settings: CompilationSettings, mode: FakeTensorMode) -> None:
         self._settings = settings
         self._mode = mode
-        self._ops = {_functional_name(registry_name(op)) for op in settings.torch_executed_ops}
+        self._ops = {functional_name(registry_name(op)) for op in settings.torch_executed_ops}
         self._modules = {_class_name(module) for module in settings.torch_executed_modules}
         self._named = self._ops | set(_core.extended_operators())
         self._matched: set[str] = set()

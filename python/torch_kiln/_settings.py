@@ -35,6 +35,9 @@ class CompilationSettings:
     immutable_weights: bool = False
     pass_through_build_failures: bool = True
     offload_module_to_cpu: bool = False
+    strip_engine_weights: bool = False
+    dynamically_allocate_resources: bool = False
+    custom_engine_cache: Any = None
     enabled_precisions: Collection[torch.dtype] = ()
     use_explicit_typing: bool = False
     enable_autocast: bool = False

@@ -4,10 +4,11 @@ PyTorch's converter gives an FX graph, and then exports it in a way that freezes
 no symbolic integers, and a trace keeps sizes in tensors. So we stop at the graph, and run those parts in Python.
 """
 
+import copy
 import operator
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+from torch_kiln._enums import torch_dtype
 from torch_kiln._errors import InputError, UnsupportedOperatorError
+from torch_kiln._input import Input
 
 aten = torch.ops.aten
 Script = torch.jit.ScriptModule | torch.jit.ScriptFunction
@@ -60,6 +63,20 @@ _CONSTANT = "kiln_constant"
 
 class _Captured(Exception):
     """Ends PyTorch's conversion once it has the graph."""
+
+
+def in_precision_of_inputs(model: Any, inputs: Any, allowed: Collection[torch.dtype]) -> Any:
+    """Torch-TensorRT lets TorchScript with float32 weights take halves. That runs as a copy in the inputs' type."""
+    leaves = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor | Input)]
+    floats = {kind for leaf in leaves if (kind := torch_dtype(leaf.dtype)).is_floating_point}
+    if (
+        not isinstance(model, torch.jit.ScriptModule)
+        or len(floats) != 1
+        or not floats <= set(allowed) - {torch.float32}
+    ):
+        return model
+    has_float32_weights = {each.dtype for each in model.parameters()} == {torch.float32}
+    return copy.deepcopy(model).to(floats.pop()) if has_float32_weights else model
 
 
 def from_torchscript(script: Script, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:

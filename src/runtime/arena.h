@@ -22,6 +22,7 @@ class Arena {
 
   // Returns whether it allocated.
   bool place(std::span<const int64_t> bytes);
+  int64_t capacity() const { return capacity_; }
   std::byte* operator[](size_t buffer) const { return buffers_[buffer]; }
 
  private:

@@ -47,8 +47,8 @@ class Engine {
   // Runs on a context from a pool. Calls that share state take turns.
   virtual void run(const Call& call) const = 0;
   virtual void check_errors() const = 0;
-  // Frees the arenas of the pool, but for those that a call or a caller's graph is using.
-  virtual void release_memory() const = 0;
+  // Frees the arenas of the pool, but for those that a call or a caller's graph is using. Returns their bytes.
+  virtual int64_t release_memory() const = 0;
 };
 
 }  // namespace kiln

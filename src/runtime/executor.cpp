@@ -31,6 +31,13 @@ Executor::Executor(std::shared_ptr<const Executable> executable, const Allocate&
   }
 }
 
+int64_t Executor::arena_bytes() const {
+  int64_t bytes = 0;
+  for (const PhaseState& phase : phases_) bytes += phase.arena.capacity();
+  for (const Arena& arena : staging_) bytes += arena.capacity();
+  return bytes;
+}
+
 void Executor::execute(const Call& call) {
   const Routine& main = executable_->program.main();
   bind_sizes(call);

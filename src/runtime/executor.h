@@ -31,6 +31,7 @@ class Executor : public Context {
   virtual bool would_stall(void* /*stream*/) const { return false; }
   // Whether a caller's graph may still use its memory.
   virtual bool serves_a_capture() const { return false; }
+  int64_t arena_bytes() const;
 
  protected:
   // What fresh buffers hold under separate_buffers: NaN, or -1.

@@ -31,13 +31,16 @@ class PooledEngine final : public Engine {
     }
   }
 
-  void release_memory() const override {
+  int64_t release_memory() const override {
+    int64_t freed = 0;
     for (size_t i = 0; Member* member = member_at(i); ++i) {
       const std::unique_lock turn(member->in_use, std::try_to_lock);
       if (!turn || member->context->serves_a_capture()) continue;
       member->context->check_errors();
+      freed += member->context->arena_bytes();
       member->context = executable_->create_executor();
     }
+    return freed;
   }
 
  private:

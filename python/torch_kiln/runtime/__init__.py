@@ -7,6 +7,9 @@ from typing import Any, NoReturn, Self
 
 from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._foreign_settings import NO_WEIGHT_STREAMING
+from torch_kiln.runtime._engine_module import TorchTensorRTModule as TorchTensorRTModule
+
+PythonTorchTensorRTModule = TorchTensorRTModule
 
 _modes = {"cudagraphs": False, "multi_device_safe": False}
 

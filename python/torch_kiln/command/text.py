@@ -1,0 +1,14 @@
+"""Text for a terminal."""
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which a name from a file may hold."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def table(rows: list[list[str]]) -> str:
+    """A Markdown table, whose first row is the heading."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
