@@ -63,7 +63,9 @@ def samples(ports: Sequence[Port], examples: Sequence[Any]) -> Iterator[tuple[st
     fits = all(math.prod(shape_of(port, _largest)) <= _MOST_ELEMENTS for port in tensors)
     picks: list[tuple[str, Pick]] = [
         ("smallest", lambda size: size["min"]),
-        ("smallest that is not empty", lambda size: max(size["min"], 1)),
+        # A program's range may start at 0 although its guards do not.
+        ("small", lambda size: size["min"] or 1),
+        ("small", lambda size: size["min"] or min(2, _largest(size))),
         ("usual", usual),
         ("largest", _largest) if fits else ("larger", _grown),
     ]

@@ -149,6 +149,11 @@ class Tracer:
         """The export, whose keyword arguments may also be passed by position where `forward` allows it."""
         program = from_exported(self.export(sizes))
         tune_for(program, self.dimensions)
+        for each in self.dimensions:
+            # In a program a lower bound of 2 may be export's own assumption. Here it is the user's.
+            if (symbol := expression_of(size_at(program, each))) in program.sizes.ranges:
+                low, high = program.sizes.ranges[symbol]
+                program.sizes.ranges[symbol] = (max(low, each.low), high)
         declared = inspect.signature(self.module.forward).parameters.values()
         positional = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
         for parameter in program.parameters:

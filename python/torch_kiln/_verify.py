@@ -42,7 +42,7 @@ class Check:
     def __str__(self) -> str:
         """One line."""
         outcome = self.note if self.error is None else f"agrees, with {self.error:.0%} of the allowed error"
-        return f"{self.sizes} ({self.inputs}): {outcome}"
+        return f"At the {self.sizes} sizes ({self.inputs}): {outcome}"
 
 
 def verify(

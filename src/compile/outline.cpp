@@ -59,6 +59,8 @@ std::pair<double, DType> arithmetic(const Task& task) {
   return {0, DType::F32};
 }
 
+bool is_spread_constant(const Node& node) { return node.is<op::View>() && node.operands[0]->is<op::Literal>(); }
+
 Json origins_of(const std::vector<Task>& tasks) {
   std::vector<Value> nodes;
   for (const Task& task : tasks) nodes = concatenated(std::move(nodes), task.nodes);
@@ -66,7 +68,9 @@ Json origins_of(const std::vector<Task>& tasks) {
   std::set<std::string> seen;
   Json origins = Json::array();
   for (const Value node : nodes) {
-    if (node->origin == nullptr || !seen.insert(node->origin->node).second) continue;
+    // Equal constants are one node, whichever operator asked first.
+    if (node->origin == nullptr || node->operands.empty() || is_spread_constant(*node)) continue;
+    if ( !seen.insert(node->origin->node).second) continue;
     origins.push_back(
         {{"node", node->origin->node}, {"module", node->origin->module}, {"source", node->origin->source}});
   }

@@ -72,7 +72,7 @@ def kiln(saved, tmp_path, monkeypatch, capfd):
 def test_compile_checks_and_saves(kiln, saved):
     printed = kiln("compile m.pt2 out.kiln -d cpu --teo aten::sin --set optimization_level=1")
     assert printed.count("agrees") == 3
-    assert "largest (float32[8, 4], int64[8])" in printed
+    assert "largest sizes (float32[8, 4], int64[8])" in printed
     assert "PyTorch runs aten.sin.default" in printed
     CPU.compare(torch_kiln.load("out.kiln"), saved[1], [saved[2]])
 

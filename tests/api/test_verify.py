@@ -119,7 +119,7 @@ def test_sizes_that_the_model_refuses_are_skipped_and_indices_stay_valid():
     program = torch.export.export(Holder(model, table), (ids,), {"scale": 2.0}, dynamic_shapes=shapes)
     checks = verify(torch_kiln.dynamo.compile(program, **CPU.settings), program)
     assert [(check.inputs, check.error is None) for check in checks] == [
-        (f"int64[{size}]", size == 0) for size in (3, 0, 1, 6)
+        (f"int64[{size}]", size == 0) for size in (3, 0, 1, 2, 6)
     ]
 
 

@@ -71,4 +71,4 @@ def verify_model(options: argparse.Namespace) -> None:
 def _check(compiled: CompiledModule, source: Source, options: argparse.Namespace) -> None:
     args, kwargs = example_arguments(compiled, source, options)
     for check in verify(compiled, source.model, args, kwarg_inputs=kwargs, rtol=options.rtol, atol=options.atol):
-        print(f"At sizes {check}")
+        print(check)

@@ -1,6 +1,7 @@
 """The flags that become settings. They are torchtrtc's, with `--device` and `--set` for the rest."""
 
 import argparse
+import importlib
 import json
 import os
 from typing import Any
@@ -66,6 +67,7 @@ def declare_device(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-d", "--device", "--device-type", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--gpu-id", **_NUMBER, help="the same as --device cuda:N")
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="import what the model needs")
     add("--custom-torch-ops", action="append", default=[], metavar="LIBRARY", help="load PyTorch operators")
     add("--custom-converters", action="append", default=[], metavar="LIBRARY", help="load converters")
 
@@ -85,6 +87,8 @@ def declare_settings(parser: argparse.ArgumentParser) -> None:
 
 def prepare_device(options: argparse.Namespace) -> torch.device | None:
     """Loads the libraries, and returns the device that was asked for, if one was."""
+    for name in options.imports:
+        importlib.import_module(name)
     for library in options.custom_torch_ops:
         torch.ops.load_library(library)
     for library in options.custom_converters:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import logging
 import os
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -91,11 +92,25 @@ def open_source(path: Path, specs: list[str], keywords: dict[str, Any], like: di
     return Source(in_precision_of_inputs(model.eval(), inputs, allowed), inputs, keywords)
 
 
+def _load_program(path: Path) -> ExportedProgram:
+    """PyTorch logs why it cannot, and then raises an error that points to the log."""
+    records: list[logging.LogRecord] = []
+    log = logging.getLogger("torch.export")
+    log.addFilter(records.append)  # type: ignore[arg-type]
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            return torch.export.load(file)
+    except (RuntimeError, KeyError, AssertionError) as error:
+        cause = next((each.exc_info[1] for each in records if each.exc_info), error)
+        hint = "If the model's own code defines a type or an operator that is missing, pass --import MODULE."
+        raise ValueError(f"{str(cause).strip().partition(os.linesep)[0]} {hint}") from error
+    finally:
+        log.removeFilter(records.append)  # type: ignore[arg-type]
+
+
 def _load(path: Path, device: torch.device) -> Any:
     if not is_source(path):
         raise FileError(f"{path} was written by neither torch.export.save nor torch.jit.save")
-    log = logging.getLogger("torch.export")
-    was_disabled, log.disabled = log.disabled, True  # It logs a traceback before it raises.
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
@@ -103,13 +118,10 @@ def _load(path: Path, device: torch.device) -> Any:
             return torch.jit.load(path, map_location=device)
         if "data.pkl" in names:
             raise ValueError("it comes from torch.save, and holds no program: use torch.export.save")
-        with path.open("rb") as file:
-            program = torch.export.load(file)
-    except (zipfile.BadZipFile, RuntimeError, ValueError, KeyError, AssertionError) as error:
-        cause = str(error.__context__ or error).strip().partition("\n")[0]
+        program = _load_program(path)
+    except (zipfile.BadZipFile, RuntimeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise FileError(f"cannot open {path}: {cause}") from error
-    finally:
-        log.disabled = was_disabled
     tensors = [*program.state_dict.values(), *_user_inputs(program)]
     is_there = any(isinstance(each, torch.Tensor) and each.device == device for each in tensors)
     return program if is_there else move_to_device_pass(program, device)
