@@ -4,14 +4,14 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import FileError, UnsupportedOperatorError
-from torch_kiln._exported import as_exported_program
+from torch_kiln._exported import _Wrapper, as_exported_program
 from torch_kiln._files import to_bytes
 from torch_kiln._module import model_of
 
@@ -34,6 +34,16 @@ def archive(module: Any, output_format: str, extra_files: Mapping[str, Any], *, 
     with zipfile.ZipFile(buffer, "a") as written:
         written.comment = _MARK
     return buffer.getvalue()
+
+
+def as_one_operator(module: Any) -> Callable[..., Any]:
+    """For `torch.jit.trace`, which would see an engine's outputs being allocated, and not being filled."""
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return _Wrapper(model_of(module), to_bytes(module)).forward
+    finally:
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 class _Holder(torch.nn.Module):
