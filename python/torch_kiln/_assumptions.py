@@ -12,6 +12,7 @@ from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
+_ATTENTION = functional.scaled_dot_product_attention
 _SLICE = torch.ops.aten.slice.Tensor
 _SLICE_DEFAULTS = (0, None, None, 1)
 
@@ -20,20 +21,22 @@ _SLICE_DEFAULTS = (0, None, None, 1)
 def without_assumptions() -> Iterator[None]:
     """PyTorch assumes that a symbolic size is 2 or more, and so drops a branch on `n == 1`. Here it leaves a guard."""
     exact_slice = functools.partial(_slice, op_implementations_dict[_SLICE])
-    attend = functools.partial(_attend, functional.scaled_dot_product_attention)
+    # PyTorch builds these tables of its functions once, and they must not get the stand-in.
+    torch.overrides.get_testing_overrides()
+    torch.overrides.get_overridable_functions()
     with (
         fx_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         mock.patch.dict(op_implementations_dict, {_SLICE: exact_slice}),
-        mock.patch.object(functional, "scaled_dot_product_attention", attend),
+        mock.patch.object(functional, "scaled_dot_product_attention", _attend),
     ):
         yield
 
 
-def _attend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _attend(*args: Any, **kwargs: Any) -> Any:
     """`is_causal=length > 1` is no longer decided by assumption, and PyTorch takes only a plain bool there."""
     if "is_causal" in kwargs:
         kwargs["is_causal"] = bool(kwargs["is_causal"])
-    return original(*args, **kwargs)
+    return _ATTENTION(*args, **kwargs)
 
 
 def _slice(original: Callable[..., Any], mode: Any, op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
