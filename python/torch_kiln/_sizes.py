@@ -23,6 +23,7 @@ Size = int | str | tuple[str, Any, Any]
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 _USUAL_DATA_DEPENDENT_SIZE = 64
+_LARGEST_DENOMINATOR = 1 << 16
 
 _FOLDS = {
     "Add": "+",
@@ -206,9 +207,26 @@ class Sizes:
         if kind == "Piecewise":
             cases = [(self.encode(value), self.encode(condition)) for value, condition in reversed(operands)]
             return functools.reduce(lambda rest, case: _choose(case[1], case[0], rest), cases[1:], cases[0][0])
-        if any(isinstance(operand, sympy.Expr) and not _is_integral(operand) for operand in operands):
+        return self._combine(kind, self._integers(operands, compared=expression.is_Relational))
+
+    def _integers(self, operands: Any, *, compared: bool) -> list[Size]:
+        """Quotients of sizes, such as aspect ratios, compare as their cross products do."""
+        if all(_is_integral(operand) for operand in operands if isinstance(operand, sympy.Expr)):
+            return [self.encode(operand) for operand in operands]
+        if not compared:
             raise _InexpressibleError
-        return self._combine(kind, [self.encode(operand) for operand in operands])
+        (a, b), (c, d) = map(self._fraction, operands)
+        return [("*", a, d), ("*", c, b)]
+
+    def _fraction(self, real: Any) -> tuple[Size, Size]:
+        """Only for what is rounded once, since that keeps the order. The denominator is not negative."""
+        if real.is_Number and real.is_finite:
+            ratio = Fraction(float(real)).limit_denominator(_LARGEST_DENOMINATOR)
+            if float(ratio) == float(real):
+                return ratio.as_integer_ratio()
+        if type(real).__name__ not in ("IntTrueDiv", "ToFloat") or self.range_of(real.args[-1])[0] < 0:
+            raise _InexpressibleError
+        return self._quotient(real)
 
     def _combine(self, kind: str, parts: list[Size]) -> Size:  # noqa: PLR0911
         if kind in _FOLDS:
@@ -259,7 +277,7 @@ def _is_integral(expression: Any) -> bool:
 def _ratio(factor: Any) -> Fraction:
     """The fraction that a float stands for, if the product with any size rounds as if it were that fraction."""
     exact = Fraction(factor.p, factor.q) if factor.is_Rational else Fraction(float(factor))
-    ratio = exact.limit_denominator(1 << 16)
+    ratio = exact.limit_denominator(_LARGEST_DENOMINATOR)
     if abs(exact - ratio) > abs(ratio) / 2**54:
         raise _InexpressibleError
     return ratio

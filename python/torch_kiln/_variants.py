@@ -95,9 +95,16 @@ def cover(tracer: Tracer, settings: CompilationSettings) -> list[Variant]:
     variants = [Variant(tracer, tracer.usual_sizes(), settings)]
     if not tracer.dimensions:
         return variants
-    seen = list(variants[0].conditions)
-    points = _sample(tracer, variants[0])
-    points = points[~_verdicts(seen, points).all(0)]
+    seen, groups = list(variants[0].conditions), _tied_groups(tracer.dimensions, variants[0])
+    # Sizes are settled where some conditions give these verdicts.
+    settled: list[tuple[list[Size], Any]] = [(variants[0].conditions, True)]
+
+    def unsettled(points: torch.Tensor) -> torch.Tensor:
+        for conditions, verdicts in settled:
+            points = points[(_verdicts(conditions, points) != verdicts).any(0)]
+        return points
+
+    points = unsettled(_sample(tracer, variants[0], groups))
     for _ in range(_MOST_TRACES):
         if len(points) == 0 or len(variants) > MOST_VARIANTS:
             break
@@ -107,16 +114,17 @@ def cover(tracer: Tracer, settings: CompilationSettings) -> list[Variant]:
             raise
         except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
             # The module fails here, and is taken to fail wherever the same guards do. Such a call raises.
-            verdicts = _verdicts(seen, points)
-            points = points[(verdicts != verdicts[:, :1]).any(0)]
+            settled.append((list(seen), _verdicts(seen, points[:1])))
+            points = unsettled(points)
             continue
         seen += variant.conditions
+        settled.append((variant.conditions, True))
         covered = _verdicts(variant.conditions, points).all(0)
         covered[0] = True
         sample = points[covered][:: 1 + int(covered.sum()) // _COMPARED_SAMPLES]
         if not any(host.absorbs(variant, sample) for host in variants):
             variants.append(variant)
-        points = points[~covered]
+        points = torch.cat([points[~covered], unsettled(_neighbours(points[0], tracer.dimensions, groups))])
     if len(points) > 0 or len(variants) > MOST_VARIANTS:
         raise UnsupportedOperatorError(
             f"the model takes more than {MOST_VARIANTS} different paths over the ranges of its inputs. The first holds "
@@ -136,9 +144,8 @@ def _assumptions(tracer: Tracer, variant: Variant) -> str:
     return " and ".join(fixed or map(program.sizes.describe, program.all_guards()))
 
 
-def _sample(tracer: Tracer, first: Variant) -> torch.Tensor:
+def _sample(tracer: Tracer, first: Variant, groups: list[int]) -> torch.Tensor:
     """Rows of sizes, the nearest to the usual ones first."""
-    groups = _tied_groups(tracer.dimensions, first)
     free = dict(zip(groups, tracer.dimensions, strict=True))
     if functools.reduce(operator.mul, (each.high - each.low + 1 for each in free.values())) <= _SAMPLES:
         axes = [torch.arange(each.low, each.high + 1, device="cpu") for each in free.values()]
@@ -154,6 +161,13 @@ def _sample(tracer: Tracer, first: Variant) -> torch.Tensor:
     points = torch.stack([columns[list(free).index(group)] for group in groups], 1)
     distances = (points.log1p() - points.new_tensor(tracer.usual_sizes()).log1p()).abs().sum(1)
     return points[(distances + 100 * (points <= 1).sum(1)).argsort(stable=True)]
+
+
+def _neighbours(point: torch.Tensor, dimensions: list[Dimension], groups: list[int]) -> torch.Tensor:
+    """A path that few sizes take often lies beside another such path, which the sample may have missed."""
+    steps = point.new_tensor([[step * (each == group) for each in groups] for group in set(groups) for step in (-1, 1)])
+    lows, highs = point.new_tensor([(each.low, each.high) for each in dimensions]).T
+    return (point + steps).clamp(lows, highs)
 
 
 def _tied_groups(dimensions: list[Dimension], first: Variant) -> list[int]:

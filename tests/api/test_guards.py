@@ -1,11 +1,13 @@
-"""A guard that PyTorch adds for itself can hide a branch of the model's."""
+"""Branches of a model on its sizes that are easy to miss."""
 
 import pytest
 import torch
 from torch.export import Dim
+from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import torch_kiln
+from harness import CPU
 
 
 def branch_after_attention(q, k):
@@ -25,3 +27,34 @@ def test_a_module_serves_both_sides(target):
     compiled = torch_kiln.compile(branch_after_attention, inputs, **target.settings)
     runs = [(torch.randn(1, 2, n, 8), torch.randn(1, 2, 6, 8)) for n in (4, 6)]
     target.compare(compiled, branch_after_attention, runs)
+
+
+def test_a_branch_on_ratios_gets_its_variants():
+    def model(x):
+        height, width = x.shape
+        return x * (2 if height / width > 0.7 else 3) + (1 if 12 / height < 9 / width else 0)
+
+    sizes = torch_kiln.Input(min_shape=(2, 2), opt_shape=(4, 5), max_shape=(20, 20))
+    compiled = torch_kiln.compile(model, [sizes], **CPU.settings)
+    CPU.compare(compiled, model, [(torch.ones(height, width),) for height in range(2, 21) for width in range(2, 21)])
+
+
+def test_a_rare_square_size_gets_its_variant():
+    def model(x):
+        return -x if x.shape[0] // 3 * (x.shape[1] // 3) == 37 * 37 and x.shape[0] == x.shape[1] else x + 1
+
+    sizes = torch_kiln.Input(min_shape=(3, 3), opt_shape=(50, 60), max_shape=(3000, 3000))
+    runs = [(torch.ones(shape),) for shape in [(112, 112), (112, 111), (5, 5)]]
+    CPU.compare(torch_kiln.compile(model, [sizes], **CPU.settings), model, runs)
+
+
+def test_tracing_leaves_pytorchs_tables_as_they_were():
+    def model(x):
+        return torch.cond(
+            x.sum() > 0, lambda y: functional.scaled_dot_product_attention(y, y, y), lambda y: y * -2, (x,)
+        )
+
+    torch.overrides.get_testing_overrides.cache_clear()
+    x = torch.rand(1, 1, 4, 8)
+    CPU.compare(torch_kiln.compile(model, [x], **CPU.settings), model, [(x,), (-x,)])
+    assert attend in torch.overrides.get_testing_overrides()
