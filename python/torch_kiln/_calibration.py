@@ -62,12 +62,14 @@ def _leaves_of(program: Program, batch: Any) -> list[Any]:
     traced = iter([value_of(inputs[source]) for source in program.leaves])
     leaves: list[Any] = []
     for parameter in parameters:
-        own = [next(traced) for _ in range(parameter.structure.num_leaves)]
-        is_fixed = not any(isinstance(each, (torch.Tensor, *graphs.SYMBOLIC)) for each in own)
-        found = own if is_fixed else pytree.tree_leaves(given.get(parameter.name, ()))
-        if len(found) != len(own):
-            raise InputError(f"a calibration batch needs {len(own)} values for {parameter.name}, and has {len(found)}")
-        leaves += found
+        found = dict(pytree.tree_leaves_with_path(given.get(parameter.name, ())))
+        for path, _ in pytree.tree_leaves_with_path(
+            parameter.structure.unflatten(range(parameter.structure.num_leaves))
+        ):
+            own = next(traced)
+            if isinstance(own, (torch.Tensor, *graphs.SYMBOLIC)) and path not in found:
+                raise InputError(f"a calibration batch has no value for {parameter.name}{pytree.keystr(path)}")
+            leaves.append(found.get(path, own))
     return leaves
 
 

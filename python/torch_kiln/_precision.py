@@ -117,18 +117,23 @@ class _Narrowing:
         """The operands that the node takes in the half type. It stays as it is if there are none."""
         if node.op != "call_function" or dtype_of(node) != torch.float32 or node in self._excluded:
             return []
+        if self._lowering.selection.exclusion(node):
+            return []
+        if aten_name(node) in _MOVES and node.target is not torch.ops.aten.view.dtype:
+            return [each for each in node.all_input_nodes if each in self._narrowed]
+        operands = factors_of(node) if is_product(node) and self._has_a_fitting_depth(node) else self._followed(node)
+        return operands if all(map(self._is_in_range, [node, *operands])) else []
+
+    def _followed(self, node: Node) -> list[Node]:
+        """The operands of a node that narrows because one of them has."""
         name = aten_name(node)
-        operands = [each for each in node.all_input_nodes if dtype_of(each) == torch.float32 or each in self._narrowed]
-        if is_product(node):
-            operands, is_wanted = factors_of(node), self._has_a_fitting_depth(node)
-        else:
-            is_normalization = name in _BATCH_NORMS and not graphs.arguments_of(node).get("training")
-            operands = operands[:1] if is_normalization else operands
-            follows = name in _MOVES or name in _FOLLOWERS or is_normalization
-            is_wanted = follows and any(each in self._narrowed for each in operands)
-        is_exact = name in _MOVES and node.target is not torch.ops.aten.view.dtype
-        is_safe = is_exact or (name not in _MOVES and all(map(self._is_in_range, [node, *operands])))
-        return operands if is_wanted and is_safe and not self._lowering.selection.exclusion(node) else []
+        operands = [each for each in node.all_input_nodes if dtype_of(each) not in (None, torch.bool)]
+        if name in _BATCH_NORMS and not graphs.arguments_of(node).get("training"):
+            operands = operands[:1]
+        elif name not in _FOLLOWERS or any("softmax" in aten_name(user) for user in node.users):
+            return []  # What is added before a softmax is often the caller's mask.
+        are_float32 = all(each in self._narrowed or dtype_of(each) == torch.float32 for each in operands)
+        return operands if are_float32 and self._narrowed.intersection(operands) else []
 
     def _has_a_fitting_depth(self, node: Node) -> bool:
         _, depth = self._lowering.program.sizes.range_of(depth_of(node))

@@ -13,6 +13,7 @@ from harness import CPU, TOLERANCES, assert_same
 
 AUTOCAST = {"enable_autocast": True}
 HALF = TOLERANCES[torch.float16]
+LOWEST = torch.finfo(torch.float32).min
 
 
 def types_of(compiled, primitives="matmul|convolution|attention"):
@@ -93,13 +94,15 @@ def test_the_backend_calibrates_on_its_first_call(target):
         assert (result - model(*inputs)).abs().max() > 1e-5
 
 
-def test_a_mask_that_the_data_did_not_show_does_not_overflow():
-    def model(x, mask):
-        return (x @ x.T + (1 - mask) * torch.finfo(torch.float32).min).softmax(-1) @ x
+def test_masks_and_integers_that_the_data_did_not_show_do_not_overflow():
+    def model(x, seen, added, counts):
+        scores = x @ x.T
+        own = (scores + (1 - seen) * LOWEST).view(2, 4, 8).softmax(-1) @ x
+        return own, (scores + added).softmax(-1), (scores * 1e-3 * counts) / 100
 
-    x = torch.randn(8, 8) / 2
-    compiled = CPU.check(model, (x, torch.ones(8, 8)), (x, torch.ones(8, 8).triu(1)), tolerance=HALF, **AUTOCAST)
-    assert types_of(compiled) == ["float16"] * 2
+    x, masks = torch.randn(8, 8) / 2, (torch.ones(8, 8), torch.ones(8, 8).triu(1))
+    runs = [(x, mask, (1 - mask) * LOWEST, torch.tensor(n)) for mask, n in zip(masks, (1, 100_000), strict=True)]
+    assert types_of(CPU.check(model, *runs, tolerance=HALF, **AUTOCAST)) == ["float16"] * 2
 
 
 @pytest.mark.parametrize("outer", [torch.matmul, lambda a, b: torch.einsum("...ik,kj->...ij", a, b)])
@@ -124,7 +127,7 @@ def test_every_variant_narrows():
         ({"autocast_low_precision_type": torch.int8}, "float16 or torch.bfloat16, and got torch.int8"),
         ({"autocast_excluded_nodes": ["("]}, "no regular expression"),
         ({"autocast_calibration_dataloader": []}, "at least one batch"),
-        ({"autocast_calibration_dataloader": [torch.ones(4, 16)]}, "1 values for gain"),
+        ({"autocast_calibration_dataloader": [torch.ones(4, 16)]}, "no value for gain"),
         ({"autocast_calibration_dataloader": [(torch.ones(3, 16), torch.ones(()))]}, r"sizes .*\(3, 16\)"),
     ],
 )
