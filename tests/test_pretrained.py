@@ -1,19 +1,27 @@
 """Pretrained models give PyTorch's outputs. With no network, KILN_MODELS names a folder with one folder for each."""
 
 import os
+import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
-from harness import Target
+import torch_kiln
+from benchmarks.accuracy import FLOAT32_TOLERANCE
+from benchmarks.architectures import ARCHITECTURES
+from harness import TOLERANCES, Target
 
 pytestmark = pytest.mark.pretrained
 EXAMPLE = Path(__file__).parents[1] / "examples/rank_sentences.py"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CHECKPOINTS = [name for name, each in ARCHITECTURES.items() if each.checkpoint]
+SMALL_CHECKPOINTS = ["cross_encoder", "resnet_hf"]
 
 
 def local_folder(name):
@@ -45,3 +53,50 @@ def test_minilm_ranks_sentences(device, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert capsys.readouterr().out.splitlines()[1].endswith(sentences[1])
+
+
+def pretrained(name):
+    architecture = ARCHITECTURES[name]
+    place = local_folder(architecture.checkpoint) or architecture.checkpoint
+    return getattr(transformers, architecture.kind).from_pretrained(place).eval()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CHECKPOINTS if "KILN_ALL_CHECKPOINTS" in os.environ else SMALL_CHECKPOINTS)
+def test_checkpoint(name, device):
+    architecture, model, target = ARCHITECTURES[name], pretrained(name), Target(device)
+    ranges, family = architecture.ranges(model), architecture.family
+    compiled = torch_kiln.compile(model, kwarg_inputs=ranges, require_full_compilation=True, **target.settings)
+    native = [(1, *[model.config.image_size] * 2)] if name == "dinov2" else []
+    for size in (family.least, tuple(n + 1 for n in family.example), *native):
+        inputs = family.inputs(model, size)
+        with torch.no_grad():
+            actual, expected = compiled(**target.place(inputs)), model(**inputs)
+        assert pytree.tree_structure(actual) == pytree.tree_structure(expected)
+        for mine, theirs in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+            if isinstance(theirs, torch.Tensor):
+                assert (mine.cpu() - theirs).abs().max() <= FLOAT32_TOLERANCE * theirs.abs().max()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_t5_in_mixed_precision(device):
+    model, target = pretrained("t5"), Target(device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+
+    def batch(*pairs):
+        sources, targets = zip(*pairs, strict=True)
+        prompts = [f"translate English to German: {each}" for each in sources]
+        encoded = tokenizer(prompts, text_target=list(targets), padding=True, return_tensors="pt")
+        labels = encoded.pop("labels")
+        return {**encoded, "decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels), "use_cache": False}
+
+    seen = batch(("The house is small.", "Das Haus ist klein."), ("Thank you.", "Danke."))
+    unseen = batch(("We will meet at the station tomorrow.", "Wir treffen uns morgen am Bahnhof."), ("No.", "Nein."))
+    sizes = {name: {1: Dim.DYNAMIC} if name != "use_cache" else None for name in seen}
+    compiled = target.compile(model, (), seen, sizes, enable_autocast=True, autocast_calibration_dataloader=[seen])
+    actual, expected = compiled(**target.place(unseen)).logits.cpu(), model(**unseen).logits
+    assert torch.equal(actual.argmax(-1), expected.argmax(-1))
+    assert (actual - expected).abs().max() <= TOLERANCES[torch.float16] * expected.abs().max()
+    types = re.findall(r": (\w+)\[.*\] = matmul\(", str(compiled._networks[0]))
+    assert types.count("float16") > types.count("float32") > 0
