@@ -71,6 +71,14 @@ def test_selection_takes_the_first_of_equal_keys(target, dtype):
         assert torch.equal(compiled(*target.place((x, wanted))).cpu(), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_keys_that_differ_in_few_digits_or_only_in_their_last(target, dtype):
+    small = torch.randint(70_000, (3, 1500), dtype=dtype)
+    top = torch.iinfo(dtype).max // 4
+    runs = [(small,), (small - 9,), (small + torch.randint(3, small.shape, dtype=dtype) * top,), (small * 0,)]
+    target.check(lambda x: tuple(x.sort(stable=True)), *[(x.repeat(30, 1),) for (x,) in runs])
+
+
 def test_sorted_values_keep_the_signs_of_zeros(target):
     x = torch.tensor([0.0, -0.0, -1.0, -0.0, 0.0])
     actual = target.compile(lambda x: x.sort(stable=True).values, (x,))(target.place(x))

@@ -70,6 +70,7 @@ class SortWriter {
     counts_ = temporary(
         DType::I32, (selects | is_long) * rows_ * max(parts_of(length_), ceil_div(sorted, tile_length(sorted))) * 257);
     totals_ = temporary(DType::I32, (selects | is_long) * rows_ * passes_ * 256);
+    tickets_ = temporary(DType::I32, is_long * passes_);
     first_ = items(is_long * rows_ * sorted);
     second_ = items(is_long * rows_ * sorted);
 
@@ -102,7 +103,10 @@ class SortWriter {
     const Sym wanted = max(processors_ * resident_blocks() / max(rows_, 1), 1);
     return max(round_up(ceil_div(length, wanted), 2 * kBlockThreads), 1024);
   }
-  Sym tile_length(Sym length) const { return min(part_length(length), kRadixTile); }
+  // Each tile looks back over those before it, so more than one for each multiprocessor cost time.
+  Sym tile_length(Sym length) const {
+    return min(max(round_up(ceil_div(rows_ * length, processors_), 2 * kBlockThreads), 1024), kRadixTile);
+  }
   Sym parts_of(Sym length) const { return ceil_div(length, part_length(length)); }
 
   plan::KernelLaunch launch(std::string kind, std::string_view kernel, Sym blocks, const Step& step,
@@ -116,7 +120,7 @@ class SortWriter {
         make_launch(writer_, source, blocks,
                     concatenated(arguments_, {rows_, step.length, step.count, step.from.keys, step.from.positions,
                                               step.to.keys, step.to.positions, values_, positions_, step.run,
-                                              step.parts, step.pass, counts_, totals_}));
+                                              step.parts, step.pass, counts_, totals_, tickets_}));
     result.shared_bytes = shared_bytes;
     return result;
   }
@@ -155,13 +159,13 @@ class SortWriter {
   }
 
   Launches device_sort(Sym length, const Items& source) {
-    Launches launches;
     Step step{length, length, source, first_, tile_length(length), ceil_div(length, tile_length(length))};
+    const Step counting{length, rows_ * step.parts, source, {}, part_length(length), parts_of(length), 0};
+    Launches launches{launch("count_digits", "CountDigits", rows_, {.parts = 1, .pass = -1}),
+                      launch("count_digits", "CountDigits", rows_ * counting.parts, counting)};
     for (int pass = 0; pass < passes_; ++pass) {
       step.pass = pass;
       if (pass + 1 == passes_) std::tie(step.count, step.to) = std::pair(count_, Items{});
-      launches.emplace_back(launch("count_digits", "CountDigits", rows_ * step.parts, step));
-      launches.emplace_back(launch("sum_counts", "SumCounts", rows_ * 64, step));
       launches.emplace_back(launch("move_by_digit", "MoveByDigit", rows_ * step.parts, step, item_bytes(kRadixTile)));
       step.from = std::exchange(step.to, pass % 2 == 0 ? second_ : first_);
     }
@@ -198,6 +202,7 @@ class SortWriter {
   plan::Argument positions_;
   plan::Argument counts_;
   plan::Argument totals_;
+  plan::Argument tickets_;
   Items first_;
   Items second_;
   std::vector<plan::Variant> variants_;

@@ -37,8 +37,8 @@ struct RadixKernel : SortKernel<Problem> {
   static constexpr int kOwn = 16;
   static constexpr int kTile = 256 * kOwn;
   int parts = static_cast<int>(this->step.parts);
-  int row = blockIdx.x / parts;
-  int part = blockIdx.x % parts;
+  int row = this->block / parts;
+  int part = this->block % parts;
   int begin = static_cast<int>(op::min(part * this->step.run, this->step.length));
   int end = static_cast<int>(op::min(begin + this->step.run, this->step.length));
 
@@ -57,24 +57,27 @@ struct RadixKernel : SortKernel<Problem> {
     for (int i = 0; i < kCount; ++i) items[i] = {keys[first + (32 * i)], positions[first + (32 * i)]};
   }
 
-  // How many of this part's keys `digit_of` gives this thread's digit. It may give 256 and more for none.
-  template <class Digit>
-  KILN_INLINE u32 count_digit(Digit digit_of) const {
-    __shared__ u32 histogram[256];
-    histogram[threadIdx.x] = 0;
+  // Counts this part's keys in `kSets` sets of digits, and gives those of this thread's digit.
+  // `digit_of(key, set, inside)` may give 256 and more for none.
+  template <int kSets, class Digit>
+  KILN_INLINE void count_digits(u32 (&counts)[kSets], Digit digit_of) const {
+    __shared__ u32 histograms[kSets][256];
+    for (auto& histogram : histograms) histogram[threadIdx.x] = 0;
     __syncthreads();
     for (int start = begin; start < end; start += kTile) {
       Item items[kOwn];
       load_tile(start, items);
       const int left = end - start - place_in_tile(0, kOwn);
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const Key digit = digit_of(items[i].key, 32 * i < left);
-        if (32 * i < left && digit < 256) atomicAdd(&histogram[digit], 1U);
+      for (int i = 0; i < kOwn * kSets; ++i) {
+        const bool inside = 32 * (i / kSets) < left;
+        const Key digit = digit_of(items[i / kSets].key, i % kSets, inside);
+        if (inside && digit < 256) atomicAdd(&histograms[i % kSets][digit], 1U);
       }
     }
     __syncthreads();
-    return histogram[threadIdx.x];
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) counts[set] = histograms[set][threadIdx.x];
   }
 
   struct DigitRun {
@@ -83,8 +86,10 @@ struct RadixKernel : SortKernel<Problem> {
   };
 
   // Writes the items to `tile` in the order of one digit, and says where those with this thread's digit lie.
-  // `held` is even, which lets two items at a time overlap their waits.
-  static KILN_INLINE DigitRun sort_tile(const Item (&items)[kOwn], int held, int shift, Item* tile) {
+  // `held` is even, which lets two items at a time overlap their waits. `counted` gets the count as soon as it is
+  // known.
+  template <class Counted>
+  static KILN_INLINE DigitRun sort_tile(const Item (&items)[kOwn], int held, int shift, Item* tile, Counted counted) {
     __shared__ u32 warp_counts[8][256];
     u32* own_counts = warp_counts[threadIdx.x / 32];
     u32 places[kOwn];
@@ -107,6 +112,7 @@ struct RadixKernel : SortKernel<Problem> {
     DigitRun run{};
 #pragma unroll
     for (int warp = 0; warp < 8; ++warp) run.count += counts[warp] = warp_counts[warp][threadIdx.x];
+    counted(run.count);
     u32 next = 0;
     next = run.first = sum_before_thread(run.count, next);
 #pragma unroll
@@ -122,76 +128,76 @@ struct RadixKernel : SortKernel<Problem> {
   }
 };
 
+// Pass -1 clears the totals and the tickets. Pass 0 counts the digits of all passes, and clears the tiles' counts.
 template <class Problem>
 struct CountDigits : RadixKernel<Problem> {
-  KILN_INLINE void run() {
-    const int shift = 8 * static_cast<int>(this->step.pass);
-    wait_for_previous_kernel();
-    this->counts_of(this->part)[threadIdx.x] = this->count_digit([&](auto key, bool) { return key >> shift & 255; });
-  }
-};
-
-// Turns each digit's counts into sums over the parts before, and its total. A block takes four digits of a row.
-template <class Problem>
-struct SumCounts : SortKernel<Problem> {
-  static constexpr int kDigits = 4;
-  static constexpr int kStretches = 256 / kDigits;
-  static constexpr int kMostEach = 48;
+  static constexpr int kPasses = RadixKernel<Problem>::kPasses;
 
   KILN_INLINE void run() {
-    __shared__ u32 stretch_totals[kStretches][kDigits];
     const auto& step = this->step;
-    const int parts = static_cast<int>(step.parts);
-    const i64 row = blockIdx.x / (256 / kDigits);
-    const int digit = (blockIdx.x % (256 / kDigits) * kDigits) + (threadIdx.x % kDigits);
-    const int stretch = threadIdx.x / kDigits;
-    u32 total = 0;
     wait_for_previous_kernel();
-    for (int first = 0; first < parts; first += kStretches * kMostEach) {
-      const int each = op::min((parts - first + kStretches - 1) / kStretches, kMostEach);
-      const int held = op::min(each, parts - first - (stretch * each));
-      u32* counts = step.counts + (((row * parts) + first + (stretch * each)) * 256) + digit;
-      u32 own[kMostEach];
-      u32 sum = 0;
-#pragma unroll
-      for (int i = 0; i < kMostEach; ++i) sum += own[i] = i < held ? counts[i * 256] : 0;
-      __syncthreads();
-      stretch_totals[stretch][threadIdx.x % kDigits] = sum;
-      __syncthreads();
-      u32 before = 0;
-#pragma unroll 16
-      for (int other = 0; other < kStretches; total += stretch_totals[other++][threadIdx.x % kDigits]) {
-        if (other == stretch) before = total;
-      }
-#pragma unroll
-      for (int i = 0; i < kMostEach; before += own[i++]) {
-        if (i < held) counts[i * 256] = before;
-      }
+    if (step.pass < 0) {
+      for (int pass = 0; pass < kPasses; ++pass) this->totals_of(pass)[threadIdx.x] = 0;
+      if (threadIdx.x < kPasses) step.tickets[threadIdx.x] = 0;
+      return;
     }
-    if (stretch == 0) step.totals[(row * sizeof(typename Problem::Element) * 256) + digit] = total;
+    // Here `count` is that of the tiles.
+    for (i64 tile = blockIdx.x; tile < step.count; tile += gridDim.x) step.counts[(tile * 256) + threadIdx.x] = 0;
+    u32 counts[kPasses];
+    this->count_digits(counts, [](auto key, int pass, bool) { return key >> (8 * pass) & 255; });
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (counts[pass] != 0) atomicAdd(this->totals_of(pass) + threadIdx.x, counts[pass]);
+    }
   }
 };
 
-// Moves each key to its place by one digit. A part is sorted in shared memory first, so that writes come in runs.
-// It is a single tile: blocks that run together then fill whole cache lines between them.
+// Moves each key to its place by one digit. A tile is sorted in shared memory first, so that writes come in runs.
+// Tiles tell the later ones their counts as they go. A block draws its tile, so that those it waits for are running.
 template <class Problem>
-struct MoveByDigit : RadixKernel<Problem> {
+struct MoveTile : RadixKernel<Problem> {
   using Base = RadixKernel<Problem>;
   using Item = typename Base::Item;
+  // The top bits of a count say what it covers. They go on counting from pass to pass, so nothing is cleared between.
+  enum Extent : u8 { kUnknown, kOwnTile, kAllSoFar };
+  int pass = static_cast<int>(this->step.pass);
+
+  KILN_INLINE u32 marked(u32 count, Extent extent) const { return count + ((2U * pass + extent) << 30); }
+  KILN_INLINE volatile u32& told_by(int tile) const { return this->counts_of(tile)[threadIdx.x]; }
+
+  KILN_INLINE u32 count_in_earlier_tiles() const {
+    constexpr int kAtOnce = 16;
+    u32 sum = 0;
+    for (int next = this->part - 1; next >= 0;) {
+      u32 told[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) told[i] = told_by(op::max(next - i, 0)) - marked(0, kUnknown);
+#pragma unroll
+      for (const u32 count : told) {
+        if (count >> 30 == kUnknown || next < 0) break;
+        sum += count << 2 >> 2;
+        next = count >> 30 == kAllSoFar ? -1 : next - 1;
+      }
+    }
+    return sum;
+  }
 
   KILN_INLINE void run() {
     __shared__ u32 shifts[256];
     auto* tile = reinterpret_cast<Item*>(dynamic_shared());
-    const int shift = 8 * static_cast<int>(this->step.pass);
+    const int shift = 8 * pass;
     const int size = this->end - this->begin;
     const int held = (size + 511) / 512 * 2;
     wait_for_previous_kernel();
     Item items[Base::kOwn];
-    u32 total = this->totals_of(0)[threadIdx.x];
-    const u32 in_earlier_parts = this->counts_of(this->part)[threadIdx.x];
+    u32 total = this->totals_of(pass)[threadIdx.x];
     this->load_tile(this->begin, items, held);
-    const u32 next = sum_before_thread(total, total) + in_earlier_parts;
-    shifts[threadIdx.x] = next - Base::sort_tile(items, held, shift, tile).first;
+    const u32 with_lower_digit = sum_before_thread(total, total);
+    const auto own =
+        Base::sort_tile(items, held, shift, tile, [&](u32 count) { told_by(this->part) = marked(count, kOwnTile); });
+    const u32 earlier = count_in_earlier_tiles();
+    told_by(this->part) = marked((earlier + own.count) << 2 >> 2, kAllSoFar);
+    shifts[threadIdx.x] = with_lower_digit + earlier - own.first;
     __syncthreads();
     const auto for_each = [&](auto write) {
 #pragma unroll 4
@@ -207,6 +213,17 @@ struct MoveByDigit : RadixKernel<Problem> {
   }
 };
 
+template <class Problem>
+struct MoveByDigit : SortKernel<Problem> {
+  KILN_INLINE void run() {
+    __shared__ u32 ticket;
+    // The tickets were cleared at least two kernels ago.
+    if (threadIdx.x == 0) ticket = atomicAdd(this->step.tickets + this->step.pass, 1U);
+    __syncthreads();
+    MoveTile<Problem>{{{this->args, ticket}}}.run();
+  }
+};
+
 // Sorts a whole row in shared memory. Each block holds `run` keys, a multiple of 512. The padding comes last and
 // stays last, since the sort is stable.
 template <class Problem>
@@ -216,33 +233,69 @@ struct SortInBlock : RadixKernel<Problem> {
   int run_length = static_cast<int>(this->step.run);
   Item* tile = reinterpret_cast<Item*>(dynamic_shared());
 
-  // `exchange(shift, digit_run)` returns where this block's items lie once the whole row is sorted by that digit.
-  template <class Exchange>
-  KILN_INLINE void sort(Exchange exchange) {
-    const int held = run_length / 256;
-    Item items[Base::kOwn];
+  int held = run_length / 256;
+  Item items[Base::kOwn];
+
+  KILN_INLINE void load_row() {
     wait_for_previous_kernel();
     this->load_tile(this->begin, items, held);
+  }
+
+  // `exchange(shift, digit_run)` returns where this block's items lie once the whole row is sorted by that digit.
+  template <class Exchange>
+  KILN_INLINE const Item* sort(int first_digit, int digits, Exchange exchange) {
     const Item* sorted = nullptr;
 #pragma unroll 1
-    for (int shift = 0;; shift += 8) {
-      sorted = exchange(shift, Base::sort_tile(items, held, shift, tile));
-      if (shift + 8 == 8 * Base::kPasses) break;
+    for (int shift = 8 * first_digit; shift < 8 * digits; shift += 8) {
+      sorted = exchange(shift, Base::sort_tile(items, held, shift, tile, [](u32) {}));
 #pragma unroll
       for (int i = 0; i < Base::kOwn; ++i) {
         if (i < held) items[i] = sorted[place_in_tile(i, held)];
       }
     }
+    return sorted;
+  }
+
+  KILN_INLINE void put_row(const Item* sorted) const {
 #pragma unroll 2
     for (int place = threadIdx.x; place < run_length; place += 256)
       this->put(this->row, (this->part * run_length) + place, sorted[place]);
   }
 
+  // Integers seldom use all their digits.
+  KILN_INLINE int digits_that_differ() const {
+    if constexpr (Base::kPasses < 4 || kSame<typename Problem::Element, f32>) return Base::kPasses;
+    Item first[1];
+    this->load(this->row, this->end, first, [](int) { return 0; });
+    typename Base::Key difference = 0;
+#pragma unroll
+    for (int i = 0; i < Base::kOwn; ++i)
+      difference |= i < held && place_in_tile(i, held) < this->end ? items[i].key ^ first[0].key : 0;
+    int digits = Base::kPasses;
+    while (digits > 1 && !__syncthreads_or(difference >> (8 * digits - 8) != 0)) --digits;
+    return digits;
+  }
+
+  KILN_INLINE bool is_in_order() const {
+    bool descends = false;
+    for (int place = threadIdx.x + 1; place < this->end; place += 256)
+      descends |= tile[place].key < tile[place - 1].key;
+    return !__syncthreads_or(descends);
+  }
+
   KILN_INLINE void run() {
-    sort([&](int, auto) {
-      __syncthreads();
-      return tile;
-    });
+    // So many leading digits nearly always tell a row's keys apart.
+    constexpr int kTelling = 5;
+    load_row();
+    const int digits = digits_that_differ();
+#pragma unroll 1
+    for (int first = op::max(digits - kTelling, 0);; first = 0) {
+      sort(first, digits, [&](int, auto) {
+        __syncthreads();
+        return tile;
+      });
+      if (first == 0 || is_in_order()) return put_row(tile);
+    }
   }
 };
 
@@ -267,7 +320,8 @@ struct SortInCluster : SortInBlock<Problem> {
     }
     __syncthreads();
     arrive_in_cluster();
-    this->sort([&](int shift, auto digit_run) {
+    this->load_row();
+    this->put_row(this->sort(0, this->kPasses, [&](int shift, auto digit_run) {
       const int turn = shift / 8 % 2;
       if (shift == 0) wait_in_cluster();
       if (threadIdx.x == 0)
@@ -293,7 +347,7 @@ struct SortInCluster : SortInBlock<Problem> {
       }
       delivered.wait(turn);
       return arrived;
-    });
+    }));
   }
 };
 #endif

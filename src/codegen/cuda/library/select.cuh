@@ -28,10 +28,12 @@ struct SelectKeys : RadixKernel<Problem> {
   }
 
   KILN_INLINE u32 count_next_digit(u32& smaller) const {
-    return this->count_digit([&](Key key, bool inside) {
+    u32 count[1];
+    this->count_digits(count, [&](Key key, int, bool inside) {
       smaller += inside && key >> (shift - 8) < prefix << 8;
       return (key >> (shift - 8)) ^ (prefix << 8);
     });
+    return count[0];
   }
 
   // Where a part keeps the number of its keys before digit d of the latest pass, for d up to 256.

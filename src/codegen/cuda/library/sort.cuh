@@ -40,8 +40,9 @@ struct SortStep {
   i64 run;    // The length of the part of a row that one block takes.
   i64 parts;  // Blocks for each row.
   i64 pass;
-  u32* counts;  // [row][part][256]
-  u32* totals;  // [row][pass][256]
+  u32* counts;   // [row][part][256]
+  u32* totals;   // [row][pass][256]
+  u32* tickets;  // [pass]
 };
 
 template <class Problem>
@@ -50,6 +51,7 @@ struct SortKernel {
   using Key = Either<sizeof(Element) == 8, u64, u32>;
   using Item = RankedKey<Key>;
   const i64* args;
+  u32 block = blockIdx.x;
   const SortStep<Key, Element>& step = *reinterpret_cast<const SortStep<Key, Element>*>(args + Problem::kArguments);
   int length = static_cast<int>(step.length);
 
