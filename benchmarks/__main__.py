@@ -20,6 +20,8 @@ from benchmarks.workloads import WORKLOADS
 
 # These compile nothing, so they share Kiln's process.
 PLAIN_PEERS = ("eager", "graph")
+# These compile for one size, so each size has a process of its own.
+FIXED_SIZE_PEERS = ("kiln-backend", "reduce-overhead", "tuned", "tuned-pdl", "tuned-max")
 EXIT_SECONDS = 10
 
 
@@ -31,7 +33,9 @@ def parse_options() -> argparse.Namespace:
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float16", "bfloat16", "float32"], help="default: float16 on cuda, float32 on cpu")
     add("--peers", nargs="*", choices=peers, help="default: graph on cuda, and eager")
-    add("--sizes", choices=["all", "small", "large"], default="all", help="the large ones are marked with +")
+    add(
+        "--sizes", nargs="+", choices=["small", "medium", "large"], default=["small", "large"], help="+ marks the large"
+    )
     add("--breakdown", type=int, nargs="?", const=12, default=0, metavar="LINES", help="show the costliest kernels")
     add("--new-sizes", action="store_true", help="also time Kiln with other sizes on every call")
     add("--compile-time", action="store_true", help="time the compiles, with empty caches and by default one at a time")
@@ -55,7 +59,10 @@ class Job:
     """A worker's process. One that dies or hangs is a failure of its own workload alone."""
 
     def __init__(self, workload: str, contenders: list[str], options: argparse.Namespace) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(
+            ["benchmarks.worker", "torch._inductor.compile_fx", "timm", "transformers.modeling_utils"]
+        )
         self.identity = {"workload": workload, "contender": contenders[0], "size": ""}
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(workload, contenders, options, theirs))
@@ -83,12 +90,20 @@ class Job:
 def run(options: argparse.Namespace) -> Iterator[Finding]:
     plain = [peer for peer in options.peers if peer in PLAIN_PEERS]
     groups = [["kiln", *plain], *([peer] for peer in options.peers if peer not in plain)]
-    tasks = [(workload, group) for group in groups for workload in options.workloads]
+    tasks = [
+        (workload, group, sizes)
+        for group in groups
+        for sizes in ([[size] for size in options.sizes] if group[0] in FIXED_SIZE_PEERS else [options.sizes])
+        for workload in options.workloads
+    ]
     for first in range(0, len(tasks), options.jobs):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-            if options.compile_time:
-                os.environ.update(KILN_CACHE_DIR=empty, TORCHINDUCTOR_CACHE_DIR=empty, CUDA_CACHE_PATH=empty)
-            jobs = [Job(*task, options) for task in tasks[first : first + options.jobs]]
+            caches = ["KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"] * options.compile_time
+            shared = vars(options) | {"environment": dict.fromkeys(caches, empty)}
+            jobs = [
+                Job(workload, group, argparse.Namespace(**shared | {"sizes": sizes}))
+                for workload, group, sizes in tasks[first : first + options.jobs]
+            ]
             try:
                 deadline = time.monotonic() + options.timeout
                 for job in jobs:

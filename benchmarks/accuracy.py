@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-# Float32 has no more exact model to be measured against, so it gets a share of the largest value.
+# Where eager is itself the exact model, float32 gets a share of the largest value.
 FLOAT32_TOLERANCE = 2e-4
 
 
 def share_of_allowed_error(actual: list[Any], eager: list[Any], exact: list[Any]) -> float:
     """Compares the results of several calls. Up to 1 passes, and anything that must be equal and is not raises.
 
-    `exact` comes from the float32 model. In half precision the error against it may be twice that of `eager`.
+    `exact` comes from the float32 model without TF32. The error against it may be twice that of `eager`.
     """
     worst = 0.0
     outputs = (zip(*map(pytree.tree_leaves, calls), strict=True) for calls in (actual, eager, exact))
@@ -24,7 +24,9 @@ def share_of_allowed_error(actual: list[Any], eager: list[Any], exact: list[Any]
             if not torch.equal(mine, truth):
                 raise ValueError(f"output {position} differs in {int((mine != truth).sum())} elements")
             continue
-        allowed = FLOAT32_TOLERANCE * truth.abs().max() if eager is exact else 2 * (theirs - truth).abs().max()
+        allowed = 2 * (theirs - truth).abs().max()
+        if mine.dtype == torch.float32 and not (theirs - truth).any():
+            allowed = FLOAT32_TOLERANCE * truth.abs().max()
         error = (mine - truth).abs().max().nan_to_num(torch.inf)
         worst = max(worst, float(error / allowed) if error > 0 else 0.0)
     return worst

@@ -1,6 +1,5 @@
 """The ways to run a model. Each takes the model once, and then gives a function for each size."""
 
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import torch_kiln
+from torch_kiln._measure import through_aoti
 
 Inputs = tuple[Any, ...]
 Function = Callable[..., Any]
@@ -79,9 +79,7 @@ def eager_graph(model: nn.Module, _export: Export) -> ForSize:
 
 def aoti(model: nn.Module, export: Export) -> ForSize:
     with_channels_last(model)
-    with tempfile.TemporaryDirectory() as folder:
-        package = torch._inductor.aoti_compile_and_package(export(), package_path=f"{folder}/model.pt2")
-        compiled: Function = torch._inductor.aoti_load_package(package)
+    compiled = through_aoti(export())
     return lambda _example: compiled
 
 

@@ -20,10 +20,10 @@ from benchmarks import native
 from benchmarks.accuracy import share_of_allowed_error
 from benchmarks.catalog import build
 from benchmarks.contenders import Function, Inputs
-from benchmarks.report import table
 from benchmarks.worker import INPUT_SETS, median_microseconds
 from benchmarks.workloads import WORKLOADS, place
 from torch_kiln._refit import refit_module_weights
+from torch_kiln.command.text import table
 
 
 def timed(device: str, work: Callable[[], Any]) -> tuple[Any, str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,22 +15,25 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import torch_kiln
-from benchmarks.report import table
+from torch_kiln.command.text import table
 
 D = Dim.DYNAMIC
 INPUT_SETS = 4
 REPLAYS = 9
 TABLE_BYTES = 1 << 30
 KEY_TYPES = (torch.float32, torch.float16, torch.int32, torch.int64)
-ROWS_AND_LENGTHS = [
-    *(
-        (rows, length)
-        for length in (8, 50, 300, 1500, 4000, 11_000, 30_000, 150_000)
-        for rows in (1, 4_000_000 // length)
-    ),
-    (1, 1_000_000),
-    (1, 10_000_000),
-]
+MOST_KEYS = 10_000_000
+
+
+def spread(least: int, most: int, count: int) -> list[int]:
+    """Both ends, and between them a random number from each of equal ratios."""
+    return [least, *(round(least * (most / least) ** ((i + random.random()) / count)) for i in range(count)), most]
+
+
+def rows_and_lengths() -> list[tuple[int, int]]:
+    """Each length comes as one row and as many, and some are powers of two, which suit PyTorch best."""
+    lengths = [random.choice([n, n, 1 << n.bit_length() - 1]) if n < MOST_KEYS else n for n in spread(8, MOST_KEYS, 12)]
+    return [(rows, n) for n in lengths for rows in sorted({1, max(spread(10**5, MOST_KEYS, 1)[1] // n, 1)})]
 
 
 class Function(torch.nn.Module):
@@ -79,8 +83,8 @@ def bags() -> Iterator[Row]:
     def lookup(weight: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
         return F.embedding_bag(indices, weight, offsets, mode="sum")
 
-    def draw(rows: int, kind: str) -> tuple[Tensor, Tensor]:
-        count, total = 8192, 8192 * 24
+    def draw(rows: int, kind: str, count: int, mean_length: int) -> tuple[Tensor, Tensor]:
+        total = count * mean_length
         offsets = torch.randint(total, (count,)).sort().values
         if kind == "skewed":
             offsets[count // 2 :] += 100_000
@@ -90,14 +94,15 @@ def bags() -> Iterator[Row]:
         indices = (rows ** torch.rand(total)).long() - 1 if kind == "zipf" else torch.randint(rows, (total,))
         return indices.clamp(0, rows - 1), offsets
 
-    for width, dtype in itertools.product((4, 12, 32, 100, 256, 512), (torch.float16, torch.float32)):
+    for width, dtype in itertools.product(spread(4, 512, 5), (torch.float16, torch.float32)):
         row_bytes = width * dtype.itemsize
         weight = torch.randn(TABLE_BYTES // row_bytes, width, dtype=dtype) / 512
-        compiled = build(lookup, (weight, *draw(len(weight), "uniform")), (None, {0: D}, {0: D}))
+        compiled = build(lookup, (weight, *draw(len(weight), "uniform", 9, 4)), (None, {0: D}, {0: D}))
         for kind in ("uniform", "zipf", "skewed"):
-            sets = [(weight, *draw(len(weight), kind)) for _ in range(INPUT_SETS)]
+            size = spread(256, 32_768, 1)[1], spread(2, 64, 1)[1]
+            sets = [(weight, *draw(len(weight), kind, *size)) for _ in range(INPUT_SETS)]
             moved = len(sets[0][1]) * (row_bytes + 8) + len(sets[0][2]) * (row_bytes + 8)
-            yield Row(f"bag {dtype} width {width} {kind}", lookup, compiled, sets, bytes_moved=moved)
+            yield Row(f"bag {dtype} width {width} {kind} {size}", lookup, compiled, sets, bytes_moved=moved)
 
 
 def sorts() -> Iterator[Row]:
@@ -106,7 +111,7 @@ def sorts() -> Iterator[Row]:
 
     for dtype in KEY_TYPES:
         compiled = build(sort, (keys(dtype, 3, 40),), ({0: D, 1: D},))
-        for size in ROWS_AND_LENGTHS:
+        for size in rows_and_lengths():
             yield Row(f"sort {dtype} {size}", sort, compiled, [(keys(dtype, *size),) for _ in range(INPUT_SETS)])
 
 
@@ -116,9 +121,9 @@ def selections() -> Iterator[Row]:
 
     for dtype in (torch.float32, torch.float16, torch.int64):
         compiled = build(top, (keys(dtype, 3, 40), torch.empty(5)), ({0: D, 1: D}, {0: D}))
-        for size in ROWS_AND_LENGTHS:
+        for size in rows_and_lengths():
             sets = [keys(dtype, *size) for _ in range(INPUT_SETS)]
-            for k in sorted({1, min(size[1], 20), size[1] // 7, size[1]}):
+            for k in sorted(set(spread(1, size[1], 2))):
                 # PyTorch leaves the order of ties open.
                 yield Row(
                     f"topk {dtype} {size} k {k}", top, compiled, [(x, torch.empty(k)) for x in sets], lambda r: r[0]
@@ -133,9 +138,9 @@ def scans() -> Iterator[Row]:
         return base.index_add(0, rows, updates)
 
     compiled = build(scan, (torch.randint(9, (3, 40)),), ({0: D, 1: D},))
-    for size in ROWS_AND_LENGTHS:
+    for size in rows_and_lengths():
         yield Row(f"cumsum {size}", scan, compiled, [(torch.randint(9, size),) for _ in range(INPUT_SETS)])
-    for width in (1, 16, 200):
+    for width in spread(1, 512, 2):
         count = 4_000_000 // width
         sets = [(torch.randn(count // 8, width), torch.randint(count // 8, (count,)), torch.randn(count, width))] * 2
         yield Row(f"index_add width {width}", scatter, build(scatter, sets[0], ({0: D},) * 3), sets)
@@ -162,11 +167,13 @@ def measure(name: str, bandwidth: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
     parser.add_argument("sweeps", nargs="*", help=f"any of {', '.join(SWEEPS)} (default: all)")
-    names = parser.parse_args().sweeps or list(SWEEPS)
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes; a new one gives a sweep not tuned to")
+    options = parser.parse_args()
     with torch.no_grad(), torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
         bandwidth = 2 * TABLE_BYTES / device_microseconds(torch.clone, [(keys(torch.int32, TABLE_BYTES // 4),)])
         print(f"{torch.cuda.get_device_name()}: microseconds on the device. A copy moves {bandwidth / 1e6:.2f} TB/s.\n")
-        for name in names:
+        for name in options.sweeps or SWEEPS:
+            random.seed(options.seed)
             print(measure(name, bandwidth), flush=True)
 
 

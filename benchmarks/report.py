@@ -5,13 +5,9 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from torch_kiln.command.text import table
+
 Finding = dict[str, Any]
-
-
-def table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
 def shown(value: float | None, form: str) -> str:

@@ -14,9 +14,10 @@ import torch
 import torch_kiln
 from benchmarks.catalog import build
 from benchmarks.contenders import Function, Inputs
-from benchmarks.report import table
 from benchmarks.worker import median_microseconds
 from benchmarks.workloads import WORKLOADS, Size, place
+from torch_kiln._measure import allocator_peak
+from torch_kiln.command.text import table
 
 CHANGING_SETS = 128
 CHANGING_CALLS = 10_000
@@ -43,14 +44,6 @@ def memory_in_use() -> tuple[int, int]:
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     return total - free, int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def eager_peak(model: Function, inputs: Inputs) -> int:
-    model(*inputs)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    model(*inputs)
-    return torch.cuda.max_memory_allocated() - before
 
 
 def measure(name: str) -> dict[str, str]:
@@ -82,7 +75,7 @@ def measure(name: str) -> dict[str, str]:
     before = memory_in_use()[0]
     first = seconds(lambda: compiled(*inputs))
     found["Memory for the large size (MB)"] = f"{(memory_in_use()[0] - before) / MEGABYTE:.0f}"
-    found["The same in eager (MB)"] = f"{eager_peak(workload.module, inputs) / MEGABYTE:.0f}"
+    found["The same in eager (MB)"] = f"{allocator_peak(workload.module, inputs, 'cuda') / MEGABYTE:.0f}"
     found["First call at that size, extra (ms)"] = f"{1e3 * (first - seconds(lambda: compiled(*inputs))):.2f}"
 
     changing = [draw(workload.nearby(small)) for _ in range(CHANGING_SETS)]

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import copy
-import itertools
+import os
 import statistics
 import time
 import traceback
@@ -17,31 +17,28 @@ from benchmarks.accuracy import share_of_allowed_error
 from benchmarks.catalog import build
 from benchmarks.contenders import CONTENDERS, Function, Inputs
 from benchmarks.workloads import Size, place
+from torch_kiln._measure import call_seconds
 
 INPUT_SETS = 4
 CHANGING_INPUT_SETS = 48
-LEAST_CALLS = 3
 PROFILES = 5
 
 
 def median_microseconds(function: Function, input_sets: list[Inputs], device: str, seconds: float) -> float:
     """The wall time of one call and of waiting for it, over inputs that take turns."""
-    wait: Function = torch.cuda.synchronize if device == "cuda" else lambda: None
-    rotation = itertools.cycle(input_sets)
+    return statistics.median(call_seconds(function, input_sets, device, seconds)) * 1e6
 
-    def times(duration: float, least: int) -> list[float]:
-        found: list[float] = []
-        end = time.perf_counter() + duration
-        while len(found) < least or time.perf_counter() < end:
-            inputs = next(rotation)
-            start = time.perf_counter()
-            function(*inputs)
-            wait()
-            found.append(time.perf_counter() - start)
-        return found
 
-    times(seconds / 4, len(input_sets) if device == "cuda" else 0)
-    return statistics.median(times(seconds, LEAST_CALLS)) * 1e6
+def chosen_sizes(listed: dict[str, Size], kinds: list[str]) -> dict[str, Size]:
+    """A medium size is the large one with an eighth of its batch."""
+    by_kind = {
+        "small": {label: size for label, size in listed.items() if label[0] != "+"},
+        "medium": {
+            f"{label} / 8": (max(size[0] // 8, 1), *size[1:]) for label, size in listed.items() if label[0] == "+"
+        },
+        "large": {label: size for label, size in listed.items() if label[0] == "+"},
+    }
+    return {label: size for kind in kinds for label, size in by_kind[kind].items()}
 
 
 class Worker:
@@ -53,11 +50,7 @@ class Worker:
         self.workload = build(name, options.device)
         self.exact = self.workload.module
         self.model = self.exact if self.dtype == torch.float32 else copy.deepcopy(self.exact).to(self.dtype)
-        self.sizes = {
-            label: size
-            for label, size in self.workload.sizes.items()
-            if options.sizes in {"all", "large" if label.startswith("+") else "small"}
-        }
+        self.sizes = chosen_sizes(self.workload.sizes, options.sizes)
         self.input_sets = {label: self.draw([size] * INPUT_SETS) for label, size in self.sizes.items()}
         self.ready: list[tuple[str, str, Function]] = []
 
@@ -99,13 +92,14 @@ class Worker:
             return [self.workload.comparable(model(*place(inputs, self.options.device, dtype))) for inputs in chosen]
 
         # The ratio of two errors needs several samples, and a fixed tolerance does not.
-        chosen = input_sets[:1] if self.model is self.exact else input_sets
+        is_exact = self.model is self.exact and self.options.device == "cpu"
+        chosen = input_sets[:1] if is_exact else input_sets
         with self.finding(contender, label) as found:
             # Before eager, which would write the state that it should have written.
             actual = results(function, self.dtype)
             eager = results(self.model, self.dtype)
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                exact = eager if self.model is self.exact else results(self.exact, torch.float32)
+                exact = eager if is_exact else results(self.exact, torch.float32)
             found["error"] = share_of_allowed_error(actual, eager, exact)
             if found["error"] > 1:
                 found["failure"] = f"its error is {found['error']:.3g} times what is allowed"
@@ -128,6 +122,7 @@ class Worker:
 
 def serve(name: str, contenders: list[str], options: argparse.Namespace, parent: Connection) -> None:
     """Sends None when it is ready to be timed, and starts when it gets a message."""
+    os.environ.update(options.environment)
     with torch.no_grad():
         threads = torch.get_num_threads()
         torch.set_num_threads(max(1, threads // options.jobs) if options.device == "cuda" else threads)
