@@ -3,6 +3,7 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
 #include "optimize/optimize.h"
+#include "schedule/teams.h"
 #include "support/containers.h"
 
 namespace kiln {
@@ -52,10 +53,13 @@ plan::Step emit_opaque(PlanWriter& writer, const Task& task, const Opaque& call)
 
 plan::Plan generate(const Network& network, Target target) {
   target.tunes &= !network.runs_once;
-  const Schedule scheduled = schedule(network, target);
-  const auto& launches = scheduled.launches;
+  Schedule scheduled = schedule(network, target);
+  auto& launches = scheduled.launches;
+  const bool dependent_launch = target.architecture >= 90;
+  const std::vector<bool> beside =
+      dependent_launch && !network.runs_once ? form_teams(scheduled) : std::vector<bool>(launches.size());
   std::vector<size_t> last_use(scheduled.buffers.size());
-  std::optional<size_t> last_check;
+  size_t last_check = SIZE_MAX;
   for (size_t step = 0; step < launches.size(); ++step) {
     for (const Task& task : launches[step]) {
       for (const Binding& slot : task.slots) last_use[slot.buffer] = step;
@@ -66,6 +70,7 @@ plan::Plan generate(const Network& network, Target target) {
   PlanWriter writer(target, scheduled.buffers);
   for (size_t step = 0; step < launches.size(); ++step) {
     const std::vector<Task>& tasks = launches[step];
+    writer.start_step(beside[step]);
     for (const Task& task : tasks) {
       for (const int buffer : task.writes) writer.allocate(buffer);
       for (const Value check : task.checks) writer.check_number(check);
@@ -80,12 +85,17 @@ plan::Plan generate(const Network& network, Target target) {
         if (last_use[slot.buffer] == step) writer.release(slot.buffer);
       }
     }
-    if (target.is_cuda() && step == last_check) writer.finish_step(cuda::publish_status(writer));
+    const bool ends_team = step + 1 == launches.size() || !beside[step + 1];
+    if (target.is_cuda() && step >= last_check && ends_team) {
+      last_check = SIZE_MAX;
+      writer.start_step(false);
+      writer.finish_step(cuda::publish_status(writer));
+    }
   }
 
   plan::Plan plan = writer.finish();
   plan.device = target.device;
-  plan.dependent_launch = target.architecture >= 90;
+  plan.dependent_launch = dependent_launch;
   plan.inputs = network.inputs;
   plan.size_inputs = network.size_inputs;
   plan.updated_inputs = mapped(network.updates, std::mem_fn(&Network::Update::input));

@@ -22,8 +22,8 @@ Binding PlanWriter::temporary(DType type, Sym count) {
   const int buffer = static_cast<int>(buffers_.size());
   buffers_.push_back({{}, type, count});
   allocated_.push_back(false);
-  temporaries_.push_back(buffer);
   allocate(buffer);
+  release(buffer);
   return {buffer, 0};
 }
 
@@ -32,10 +32,9 @@ void PlanWriter::require(Sym condition, std::string reason) {
 }
 
 int PlanWriter::check_number(Value check) {
-  const int position = position_or_append(checks_, check);
-  if (position == std::ssize(plan_.checks))
-    plan_.checks.push_back({check->as<op::Check>()->fault, check->as<op::Check>()->message});
-  return position + 1;
+  const auto [entry, is_new] = checks_.try_emplace(check, static_cast<int>(checks_.size()) + 1);
+  if (is_new) plan_.checks.push_back({check->as<op::Check>()->fault, check->as<op::Check>()->message});
+  return entry->second;
 }
 
 int PlanWriter::kernel(std::string_view kind, std::string_view library, std::string source) {
@@ -55,19 +54,43 @@ void PlanWriter::allocate(int buffer) {
   allocated_[buffer] = true;
 }
 
-void PlanWriter::release(int buffer) {
-  if (allocated_[buffer]) memory_.release(buffers_[buffer].storage.index);
-  allocated_[buffer] = false;
+void PlanWriter::release(int buffer) { released_.push_back(buffer); }
+
+void PlanWriter::start_step(bool beside) {
+  beside_ = beside;
+  if (beside) return;
+  ++team_;
+  for (const int buffer : std::exchange(released_, {})) {
+    if (allocated_[buffer]) memory_.release(buffers_[buffer].storage.index);
+    allocated_[buffer] = false;
+  }
+}
+
+void PlanWriter::join_team(plan::Variant& variant) {
+  for (plan::Launch& launch : variant.launches) {
+    auto* call = std::get_if<plan::KernelLaunch>(&launch);
+    if (call == nullptr) continue;
+    call->team = team_;
+    call->runs_beside = beside_ && &launch == variant.launches.data();
+    if (!call->runs_beside) continue;
+    const auto [entry, is_new] = kernels_beside_.try_emplace(call->kernel, static_cast<int>(plan_.kernels.size()));
+    const plan::Kernel& original = plan_.kernels[call->kernel];
+    if (is_new) plan_.kernels.push_back({original.name, "#define KILN_RUNS_BESIDE true\n" + original.source});
+    call->kernel = entry->second;
+  }
 }
 
 void PlanWriter::finish_step(plan::Step step) {
-  for (const int buffer : std::exchange(temporaries_, {})) release(buffer);
+  if (auto* work = std::get_if<plan::Work>(&step)) {
+    for (plan::Variant& variant : work->variants) join_team(variant);
+  }
   if (std::holds_alternative<plan::ReadSize>(step)) memory_.start_phase();
   plan_.steps.push_back(std::move(step));
 }
 
 plan::Plan PlanWriter::finish() {
   plan_.slots = memory_.slots();
+  drop_unused_kernels(plan_);
   return std::move(plan_);
 }
 

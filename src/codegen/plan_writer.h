@@ -28,16 +28,23 @@ class PlanWriter {
 
   void allocate(int buffer);
   void release(int buffer);
+  // With `beside`, the step joins the team of those before it, and shares no memory with them.
+  void start_step(bool beside);
   void finish_step(plan::Step step);
   plan::Plan finish();
 
  private:
+  void join_team(plan::Variant& variant);
+
   const Target& target_;
   std::vector<Buffer> buffers_;
   std::vector<bool> allocated_;
-  std::vector<int> temporaries_;
-  std::vector<Value> checks_;
+  std::vector<int> released_;  // Free once the team has ended.
+  int team_ = 0;
+  bool beside_ = false;
+  std::unordered_map<Value, int> checks_;
   std::unordered_map<std::string, int> kernels_;
+  std::unordered_map<int, int> kernels_beside_;
   MemoryPlanner memory_;
   plan::Plan plan_;
 };

@@ -13,6 +13,8 @@ struct KernelCompiler {
   // All that decides the binary beside the source: the compiler's version, its flags and the processor.
   std::string identity;
   std::function<std::string(const plan::Kernel&)> compile;
+  // How many kernels may share one run of the compiler, and so one binary.
+  size_t most_together = 1;
 };
 
 // The system's C++ compiler ($CXX, or c++), making a shared library with these flags.

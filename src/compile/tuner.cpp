@@ -59,20 +59,6 @@ std::string describe(const plan::Plan& plan, const std::vector<const plan::Varia
   return description;
 }
 
-void drop_unused_kernels(plan::Plan& plan) {
-  std::vector<int> used;
-  for (plan::Step& step : plan.steps) {
-    auto* work = std::get_if<plan::Work>(&step);
-    for (plan::Variant& variant : work != nullptr ? work->variants : std::span<plan::Variant>()) {
-      for (plan::Launch& launch : variant.launches) {
-        if (auto* call = std::get_if<plan::KernelLaunch>(&launch))
-          call->kernel = position_or_append(used, call->kernel);
-      }
-    }
-  }
-  plan.kernels = mapped(used, [&](int kernel) { return std::move(plan.kernels[kernel]); });
-}
-
 // A plan that runs each contender at the usual sizes, on tensors whose values do not matter.
 plan::Plan plan_of_trials(const plan::Plan& original, const std::vector<Trial*>& trials) {
   const auto flat = [](const Port& port) {
@@ -86,11 +72,14 @@ plan::Plan plan_of_trials(const plan::Plan& original, const std::vector<Trial*>&
       .weights = original.weights,
       .kernels = original.kernels,
       .slots = mapped(original.slots, [](const plan::Slot& slot) { return plan::Slot{slot.bytes.hint()}; })};
-  for (const Trial* trial : trials) {
+  for (int teams = 0; const Trial* trial : trials) {
     for (const plan::Variant* contender : trial->contenders) {
       plan::Variant repeated;
       for (int i = 0; i < kRepeats; ++i)
         repeated.launches = concatenated(std::move(repeated.launches), contender->launches);
+      for (plan::Launch& launch : repeated.launches) {
+        if (auto* call = std::get_if<plan::KernelLaunch>(&launch)) call->team = teams++;
+      }
       // A library may refuse, which leaves nothing to time.
       plan.steps.emplace_back(plan::Work{std::to_string(plan.steps.size()), {repeated, {}}});
     }

@@ -126,7 +126,7 @@ class Writer {
         {"op", "convolution"}, {"stride", stride}, {"padding", padding}, {"dilation", dilation}, {"groups", groups}};
   }
   static Json attributes(const op::Attention& attention, const Node&) {
-    const auto& [scale, causal] = attention;
+    const auto& [scale, causal, set_only_by_passes] = attention;
     return {{"op", "attention"}, {"scale_bits", std::bit_cast<int64_t>(scale)}, {"causal", causal}};
   }
   Json attributes(const op::ReadSize& read, const Node&) {

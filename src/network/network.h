@@ -128,6 +128,8 @@ struct Convolution {
 struct Attention {
   double scale;
   bool causal;
+  // Only passes set this. It stands for a softmax between two products, where such a query gives NaN.
+  bool written_out = false;
   bool operator==(const Attention&) const = default;
 };
 // (0-d int64): gives `symbol` its value. Only later nodes may use the symbol.

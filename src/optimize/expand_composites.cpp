@@ -81,16 +81,33 @@ Value wide_scatter(Builder& net, const Node& node, std::vector<Value> x) {
   return net.cast(net.copy(Node{node.op, DType::F32, node.shape}, x), node.dtype);
 }
 
-bool has_attention_kernel(const Node& node, const Target& target) {
-  const auto fits = [&](Sym width) {
-    return width.constant() && width.hint() % 8 == 0 && width.hint() * byte_size(node.dtype) <= 512;
+// Where few results of a shallow product are picked, each is formed as it is picked, and the product never is.
+bool picks_from_product(const Node& node, const std::vector<std::vector<Value>>& users,
+                        const std::vector<Value>& roots) {
+  if (!node.is<op::View>() || node.operands.size() == 1 || node.as<op::View>()->valid != 1) return false;
+  const Value product = node.operands[0];
+  return product->is<op::Matmul>() && product->operands.size() == 2 && users[product->id].size() == 1 &&
+         !contains(roots, product) && always(product->operands[0]->shape.back() <= 128) &&
+         always(2 * element_count(node.shape) <= element_count(product->shape));
+}
+
+Value picked_products(Builder& net, const Node& node, const std::vector<Value>& x) {
+  const Value a = x[0]->operands[0];
+  const Value b = x[0]->operands[1];
+  const Coordinates& picked = node.as<op::View>()->coordinates;
+  const Shape shape = concatenated(node.shape, {a->shape.back()});
+  const Sym k = axes_of(shape).back();
+  const auto gathered = [&](Value operand, const Coordinates& at) {
+    const auto indices = mapped(slice_of(x, 1, x.size()),
+                                [&](Value index) { return net.broadcast(net.unsqueeze(index, node.rank()), shape); });
+    return net.copy(Node{op::View{at}, node.dtype, shape}, concatenated({operand}, indices));
   };
-  return target.has_tensor_cores_for(node.dtype) && fits(node.operands[0]->shape[3]) && fits(node.shape[3]) &&
-         (node.shape[1] / node.operands[1]->shape[1]).constant();
+  return contract(net, gathered(a, concatenated(slice_of(picked, 0, picked.size() - 1), {k})),
+                  gathered(b, concatenated(slice_of(picked, 0, b->rank() - 2), {k, picked.back()})), 1, nullptr);
 }
 
 Value plain_attention(Builder& net, const Node& node, const std::vector<Value>& x) {
-  const auto& [scale, causal] = *node.as<op::Attention>();
+  const auto& [scale, causal, written_out] = *node.as<op::Attention>();
   const DType wide = compute_type(node.dtype);
   const auto number = [&](double value) { return net.literal(value, wide); };
   const Shape rows = slice_of(node.shape, 0, 3);
@@ -119,6 +136,8 @@ Value plain_attention(Builder& net, const Node& node, const std::vector<Value>& 
 }  // namespace
 
 Network expand_composites(const Network& network, const Target& target) {
+  const auto users = users_of(network);
+  const std::vector<Value> roots = network.roots();
   std::optional<Layouts> layouts;
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layouts) layouts.emplace(net.network());
@@ -135,8 +154,11 @@ Network expand_composites(const Network& network, const Target& target) {
       const bool is_state = std::ranges::count(network.updates, &node, &Network::Update::value) > 0;
       return !is_state && (scatter->combine == Add || scatter->combine == Mul) ? wide_scatter(net, node, x) : nullptr;
     }
+    if (target.is_cuda() && picks_from_product(node, users, roots) && x[0]->is<op::Matmul>())
+      return picked_products(net, node, x);
     if (node.is<op::Convolution>() && takes_patches(node)) return patch_product(net, node, x);
-    return node.is<op::Attention>() && !has_attention_kernel(node, target) ? plain_attention(net, node, x) : nullptr;
+    return node.is<op::Attention>() && !has_attention_kernel(x[0], x[1], x[2], target) ? plain_attention(net, node, x)
+                                                                                       : nullptr;
   });
 }
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "network/layout.h"
 #include "optimize/passes.h"
 #include "support/containers.h"
@@ -58,6 +60,8 @@ class OperandLayout {
           storable(x[i]) && !depends_on(row, at[3]) && always(always_divisible(row, run_length(node.dtype)));
       if (!readable) x[i] = copy_in_order(net_, x[i], {0, 2, 1, 3});
     }
+    if (x.size() > 3)
+      x[3] = varies_along(x[3], 1) || varies_along(x[3], 2) ? in_fragment_order(x[3], node.dtype) : by_key(x[3]);
     return net_.copy(node, x);
   }
 
@@ -98,10 +102,38 @@ class OperandLayout {
     return may_be_transposed && *row_stride == 1 && spans(*k_stride, element_count(rows));
   }
 
+  // Read so, it does not seem to differ between queries even if it is stored whole.
+  Value by_key(Value mask) {
+    return net_.view(mask, mask->shape, [](const Coordinates& at) { return Coordinates{at[0], 0, 0, at[3]}; });
+  }
+
+  // Stores a mask as addends, so that the eight of each 32 keys that one thread holds are neighbours. See softmax.cuh.
+  Value in_fragment_order(Value mask, DType type) {
+    Shape distinct = mask->shape;
+    for (int axis = 0; axis < 3; ++axis) distinct[axis] = varies_along(mask, axis) ? distinct[axis] : 1;
+    Value addends = net_.view(mask, distinct, std::identity());
+    if (mask->dtype == DType::Bool) {
+      addends = net_.map(ScalarOp::Select, {addends, net_.literal(0.0, type), net_.literal(-double{INFINITY}, type)});
+    }
+    addends = padded(addends, 3, 64);
+    // Swapping the two digits of a pair's number is its own inverse.
+    const auto shuffled = [&](Coordinates at) {
+      for (int axis = 0; axis < 3; ++axis) at[axis] = distinct[axis] == 1 ? 0 : at[axis];
+      at[3] = at[3] / 32 * 32 + at[3] / 2 % 4 * 8 + at[3] / 8 % 4 * 2 + at[3] % 2;
+      return at;
+    };
+    return net_.view(net_.map(ScalarOp::Copy, {net_.view(addends, addends->shape, shuffled)}), mask->shape, shuffled);
+  }
+
   Value padded(Value x, int axis, int multiple = 0) {
     std::vector<Sym> after(x->rank());
     after[axis] = -x->shape[axis] % (multiple != 0 ? multiple : run_length(x->dtype));
-    return net_.pad(x, std::vector<Sym>(x->rank()), after);
+    const auto* concat = x->as<op::Concat>();
+    if (concat == nullptr || concat->axis != axis) return net_.pad(x, std::vector<Sym>(x->rank()), after);
+    // The parts are then written straight into the padded whole.
+    Shape zeros = x->shape;
+    zeros[axis] = after[axis];
+    return net_.concat(concatenated(x->operands, {net_.literal(0.0, x->dtype, zeros)}), axis);
   }
 
   // The same values, in storage that goes on to a whole group of columns.
@@ -110,25 +142,39 @@ class OperandLayout {
   }
 
   // An image's few channels would be mostly padding. Under a stride, neighbouring pixels can fill the load instead.
+  // wgmma loads eight times as much at once, so it takes all pixels of a stride, along each axis.
   bool fold_pixels_into_channels(const Node& node, std::vector<Value>& x, op::Convolution& window) {
     const auto channels = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(x[0]->shape[1].hint())));
-    const int64_t pixels = run_length(x[0]->dtype) / channels;
-    if (pixels < 2 || window.stride.back() % pixels != 0 || window.dilation.back() != 1) return false;
-    const auto folded = [&](Value tensor, Sym width, int64_t padding) {
-      Shape shape = tensor->shape;
-      shape[1] = run_length(tensor->dtype);
-      shape.back() = width;
+    const int run = run_length(node.dtype);
+    Shape block(window.stride.size(), 1);
+    if (target_.has_hopper() && channels <= 4) {
+      block = mapped(window.stride, [](int64_t stride) { return Sym(stride == 2 || stride == 4 ? stride : 1); });
+    }
+    block.back() = max(block.back(), run / (channels * element_count(slice_of(block, 0, block.size() - 1))));
+    for (size_t i = 0; i < block.size(); ++i) {
+      if (block[i] != 1 && (window.stride[i] % block[i] != 0 || window.dilation[i] != 1)) return false;
+    }
+    if (element_count(block) == 1) return false;
+
+    const auto folded = [&](Value tensor, const Shape& extents, const std::vector<int64_t>& padding) {
       const auto source = [&](Coordinates at) {
-        at.back() = at.back() * pixels + at[1] / channels - padding;
-        at[1] = at[1] % channels;
+        const Coordinates inside = unflatten(at[1], concatenated(block, {channels}));
+        for (size_t i = 0; i < block.size(); ++i) at[i + 2] = at[i + 2] * block[i] + inside[i] - padding[i];
+        at[1] = inside.back();
         return at;
       };
+      const Shape shape = concatenated({tensor->shape[0], element_count(block) * channels}, extents);
       return net_.view(tensor, shape, source, [&](const Coordinates& at) { return within(source(at), tensor->shape); });
     };
-    window.stride.back() /= pixels;
-    x[1] = folded(x[1], ceil_div(x[1]->shape.back(), pixels), 0);
-    x[0] = folded(x[0], (node.shape.back() - 1) * window.stride.back() + x[1]->shape.back(), window.padding.back());
-    window.padding.back() = 0;
+    Shape taps;
+    Shape pixels;
+    for (size_t i = 0; i < block.size(); ++i) {
+      window.stride[i] /= block[i].hint();
+      taps.push_back(ceil_div(x[1]->shape[i + 2], block[i]));
+      pixels.push_back((node.shape[i + 2] - 1) * window.stride[i] + (taps[i] - 1) * window.dilation[i] + 1);
+    }
+    x[0] = folded(x[0], pixels, std::exchange(window.padding, std::vector<int64_t>(block.size())));
+    x[1] = folded(x[1], taps, window.padding);
     return true;
   }
 

@@ -11,6 +11,8 @@ Network legalize(const Network& network, const Target& target) {
 
 Optimized optimize(const Network& network, const Target& target) {
   Network result = fold_into_convolutions(network);
+  result = simplify_attention(find_attention(result, target));
+  result = widen_activations(result);
   result = merge_sibling_matmuls(result);
   result = shorten_sorts(result);
   result = legalize(result, target);

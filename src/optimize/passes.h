@@ -10,6 +10,12 @@ std::vector<bool> constant_nodes(const Network& network);
 
 // Folds a constant scale and shift for each channel, such as a batch norm, into the convolution before it.
 Network fold_into_convolutions(const Network& network);
+// Turns a softmax between two products into attention, where the target has a kernel for it.
+Network find_attention(const Network& network, const Target& target);
+// Moves a factor on the queries into the scale, and a triangle in the mask into the causal flag.
+Network simplify_attention(const Network& network);
+// Rounds an activation function that is written out in half precision once, at its end.
+Network widen_activations(const Network& network);
 // Turns products of one tensor with several constant matrices, such as Q, K and V, into one product.
 Network merge_sibling_matmuls(const Network& network);
 // Sorts no more of each row than is read.
@@ -23,6 +29,9 @@ Network lay_out_operands(const Network& network, const Target& target);
 // Moves all constant work into a network of its own.
 Optimized split_off_preparation(const Network& network);
 
+bool has_attention_kernel(Value q, Value k, Value v, const Target& target);
+// Whether the elements may differ along this axis.
+bool varies_along(Value x, int axis);
 // The same values, stored in this order.
 Value copy_in_order(Builder& net, Value x, const Order& order);
 

@@ -92,6 +92,10 @@ struct KernelLaunch {
   Sym shared_bytes;
   std::vector<TensorMap> tensor_maps;
   std::vector<Argument> arguments;
+  // Works of one team need nothing from each other. A launch that `runs_beside` does not wait for its teammate before
+  // it.
+  int team = 0;
+  bool runs_beside = false;
   bool separate_arguments = false;  // A user's kernel: one parameter for each argument, and no dependent launch.
 };
 
@@ -194,5 +198,8 @@ struct Plan {
   std::vector<Slot> slots;
   std::vector<Step> steps;
 };
+
+// Removes the kernels that no launch uses.
+void drop_unused_kernels(Plan& plan);
 
 }  // namespace kiln::plan

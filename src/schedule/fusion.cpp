@@ -13,6 +13,8 @@ namespace {
 
 // Bounds the size of a kernel's expressions, and the recursion over them.
 constexpr int kDeepestFusion = 200;
+// Keeps its arguments well within the 32 KB that a launch takes.
+constexpr int kMostReads = 1000;
 constexpr size_t kMostPlaces = 4;
 
 struct Access {
@@ -50,10 +52,7 @@ class Fuser {
       read(value, open({Group::Role::Output, nullptr, value, index, port.order}));
     }
     const std::vector<bool> live = live_nodes(network_);
-    // The later product takes work that follows two of them.
-    for (size_t id = live.size(); id-- > 0;) {
-      if (live[id] && is_product(network_.nodes[id].get())) claim_epilogue(network_.nodes[id].get());
-    }
+    for (const Value product : products_by_depth(live)) claim_epilogue(product);
     for (size_t id = live.size(); id-- > 0;) {
       if (live[id]) place(network_.nodes[id].get());
     }
@@ -89,6 +88,21 @@ class Fuser {
     }
   }
 
+  // The product at the end of the longer chain takes work that follows two of them, so the other can run early.
+  std::vector<Value> products_by_depth(const std::vector<bool>& live) const {
+    std::vector<int> depth(live.size());
+    std::vector<Value> products;
+    for (const auto& node : network_.nodes) {
+      for (const Value operand : node->operands) depth[node->id] = std::max(depth[node->id], depth[operand->id]);
+      if (!live[node->id] || !is_product(node.get())) continue;
+      ++depth[node->id];
+      products.push_back(node.get());
+    }
+    std::ranges::sort(products, std::greater(),
+                      [&](Value product) { return std::pair(depth[product->id], product->id); });
+    return products;
+  }
+
   // Finds the last node through which all uses of the product pass, by elementwise work alone.
   void claim_epilogue(Value product) {
     const auto by_id = [](Value a, Value b) { return a->id < b->id; };
@@ -115,7 +129,9 @@ class Fuser {
 
   static size_t operands_in_memory(Value node) {
     if (is_product(node)) return 2;
-    if (node->is<op::Attention>()) return 3;
+    // A mask that is a copy has been laid out for the kernel.
+    if (node->is<op::Attention>())
+      return node->operands.size() > 3 && storage_of(node->operands[3])->is(ScalarOp::Copy) ? 4 : 3;
     return is_opaque(node) ? node->operands.size() : 0;
   }
 
@@ -131,14 +147,18 @@ class Fuser {
       if (shape[dimension] != 1) access.innermost = access.at[dimension];
     }
     fusion_.groups.push_back(std::move(group));
+    reads_.push_back(0);
     return access;
   }
 
   void read(Value value, Access access) {
     ++access.depth;
+    ++reads_[access.group];
     auto& known = accesses_[value->id];
     const auto same = [&](const Access& other) { return other.group == access.group && other.at == access.at; };
-    if (const auto found = std::ranges::find_if(known, same); found != known.end()) {
+    // A value with many places is stored, whether or not two of them are the same.
+    const auto recent = known.end() - std::min<std::ptrdiff_t>(std::ssize(known), 64);
+    if (const auto found = std::find_if(recent, known.end(), same); found != known.end()) {
       found->depth = std::max(found->depth, access.depth);
       found->guarded |= access.guarded;
     } else {
@@ -219,7 +239,11 @@ class Fuser {
       return moves;
     }
     if (in_epilogue_[node->id] || node->is<op::Literal, op::Iota>() || is_plain_view(node)) return true;
-    if (std::ranges::max(accesses, {}, &Access::depth).depth > kDeepestFusion) return false;
+    const auto is_full = [&](const Access& access) {
+      return access.depth > kDeepestFusion || reads_[access.group] > kMostReads ||
+             index_work(access.at) > kMostIndexWork;
+    };
+    if (std::ranges::any_of(accesses, is_full)) return false;
     if (node->is<op::View>()) return accesses.size() <= 2 * kMostPlaces || node->operands.size() == 1;
     if (node->is<op::Reduce, op::SegmentReduce>()) return inlines_reduction(node, accesses);
     if (node->is<op::Concat>()) {
@@ -276,6 +300,8 @@ class Fuser {
       Access moved = access;
       moved.at = std::move(coordinates);
       moved.guarded |= guarded;
+      // Every load below tests all the guards above it.
+      if (guarded) moved.depth += kDeepestFusion / 16;
       return moved;
     };
     const auto inside = [&](Coordinates coordinates, Sym inner, double count) {
@@ -309,7 +335,7 @@ class Fuser {
     } else if (is_product(node)) {
       if (x.size() > 2) read(x[2], at({access.at[node->is<op::Matmul>() ? node->rank() - 1 : 1]}));
     } else if (node->is<op::Attention>()) {
-      if (x.size() > 3) whole(x[3]);
+      if (x.size() > operands_in_memory(node)) whole(x[3]);
     } else if (node->is<op::ArgSort, op::Scan>()) {
       whole(x[0]);
     } else if (!is_opaque(node)) {
@@ -326,6 +352,7 @@ class Fuser {
   std::vector<Value> product_of_;  // For the last node of each epilogue.
   std::vector<Recomputation> recomputation_;
   std::vector<std::vector<Access>> accesses_;
+  std::vector<int> reads_;  // For each group.
   Fusion fusion_;
 };
 

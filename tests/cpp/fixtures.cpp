@@ -72,7 +72,7 @@ plan::KernelLaunch PlanWriter::each(Sym count, const std::string& body, const st
              : text(
                    "struct Arguments {{ long words[{}]; }};\n"
                    "extern \"C\" __global__ void kernel(Arguments arguments) {{\n"
-                   "  kiln::wait_for_previous_kernel();\n"
+                   "  kiln::await_previous_kernel();\n"
                    "  const long* words = arguments.words;\n"
                    "  const long i = blockIdx.x * blockDim.x + threadIdx.x;\n"
                    "  if (i < words[0]) ",

@@ -137,14 +137,14 @@ TEST_F(Graphs, KeepOneForEachSizeThatComesBack) {
   EXPECT_EQ(small.output, Numbers(2, 3));
 }
 
-TEST_F(Graphs, StartEarlyOnlyBetweenKernelsThatWait) {
+TEST_F(Graphs, StartEarlyOnlyKernelsThatWait) {
   writer.plan.kernels.push_back({"users", R"(extern "C" __global__ void users(long* y, long long by) { *y += by; })"});
   const plan::KernelLaunch users{
       .kernel = 2, .blocks = 1, .threads = 1, .arguments = {output(), Sym(100)}, .separate_arguments = true};
   writer.plan.steps.emplace_back(plan::Work{"users", {{1, {users}}}});
   writer.add(n, "p(0)[i] += 1000", {output()});
   EXPECT_EQ(run(*writer.build(), {Numbers{1, 2}}), (Numbers{1103, 1005}));
-  EXPECT_EQ(since_start(&Counts::programmatic_launches), 1);
+  EXPECT_EQ(since_start(&Counts::programmatic_launches), 3);
 }
 
 TEST_F(Graphs, UseTheNextVariantWhenALibraryHasNothing) {

@@ -86,7 +86,7 @@ class Bags(torch.nn.Module):
 
 
 def test_all_bags_are_one_launch_that_writes_the_concatenation(target):
-    widths = (16, 16, 4, 40, 1, 16)
+    widths = (16, 16, 4, 40, 1, 16, 23, 94, 137)
 
     def make(bags, count):
         offsets = [F.pad(torch.randint(count + 1, (bags - 1,)).sort().values, (1, 0)) for _ in widths]

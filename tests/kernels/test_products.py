@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from harness import Target, as_module
+from harness import CPU, Target, as_module
 
 D = Dim.DYNAMIC
 HALVES = [torch.float16, torch.bfloat16]
@@ -83,19 +83,19 @@ def test_float32_products_keep_all_their_bits_and_their_infinities(target):
     a[0, 0], a[1, 1], a[2, 2], a[3, 3] = torch.inf, -torch.inf, torch.nan, torch.finfo().max
     b[:, 3] /= 8
     b[4, 4] = torch.inf
-    result = target.compile(F.linear, (a, b))(*target.place((a, b))).cpu()
+    result = target.compile(lambda a, b: a @ b.T, (a, b))(*target.place((a, b))).cpu()
     torch.testing.assert_close(result, F.linear(a, b), rtol=1e-5, atol=1e-3, equal_nan=True)
     exact = F.linear(a[4:].double(), b[5:].double())
     assert (result[4:, 5:] - exact).abs().max() <= 2 * (F.linear(a, b)[4:, 5:] - exact).abs().max()
 
 
 @pytest.mark.parametrize("target", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-def test_tf32_products_are_as_close_as_tf32_allows(target, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_products_are_as_close_as_tf32_allows(target):
     layers = [nn.Conv2d(3, 40, 3, 2), Residual(40), nn.Conv2d(40, 96, 1), Residual(96), nn.Flatten(2)]
     model = nn.Sequential(*layers, nn.Linear(64, 72), Block(72, 272))
     runs = [(torch.randn(batch, 3, 17, 17),) for batch in (2, 1, 600 if target.device == "cuda" else 3)]
-    check(target, model, runs, torch.float32, ({0: D},), like=torch.float16, disable_tf32=False)
+    with torch.backends.flags(fp32_precision="tf32"):
+        check(target, model, runs, torch.float32, ({0: D},), like=torch.float16, disable_tf32=False)
 
 
 def test_integer_products_are_exact(target):
@@ -205,6 +205,119 @@ def test_attention_with_wide_heads(target, width):
 
     sizes = [(2, 9), (3, 70)] + [(40, 200)] * (target.device == "cuda")
     check(target, f, [(torch.randn(*size, 3, 2, width),) for size in sizes], torch.half, ({0: D, 1: D},))
+
+
+def written_out(q, k, v, mask=lambda scores: scores):
+    return mask(q @ k.mT / 5).float().softmax(-1).to(v.dtype) @ v
+
+
+def steps_of(compiled):
+    return [name.split("#")[0] for name in compiled._engines[0].step_names()]
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_a_softmax_between_products_is_attention(target, dtype):
+    def f(q, k, v, bias, padding):
+        future = torch.arange(k.shape[2], device=q.device) > torch.arange(q.shape[2], device=q.device)[:, None]
+        lowest = torch.finfo(dtype).min
+        return (
+            written_out(q * 0.3, k, v, lambda scores: scores + bias),
+            written_out(q, k, v, lambda scores: scores.masked_fill(future, -torch.inf)),
+            # All keys of the first row are padding, which makes its weights even.
+            written_out(q, k, v, lambda scores: (scores + bias).masked_fill(padding[:, None, None], lowest)),
+            written_out(*(x.flatten(0, 1) for x in (q, k, v))),
+        )
+
+    def make(batch, queries, keys):
+        tensors = map(torch.randn, ((batch, 3, queries, 32), *[(batch, 3, keys, 32)] * 2, (3, queries, keys)))
+        return *tensors, torch.arange(keys) >= 5 * torch.arange(batch)[:, None]
+
+    sizes = [(2, 5, 7), (3, 70, 131)] + [(40, 49, 49), (30, 200, 333)] * (target.device == "cuda")
+    shapes = (*[{0: D, 2: D}] * 3, {1: D, 2: D}, {0: D, 1: D})
+    compiled = check(target, f, [make(*size) for size in sizes], dtype, shapes)
+    assert any("softmax" in name for name in steps_of(compiled)) == (target == CPU)
+
+
+def test_written_out_attention_keeps_the_edges_of_a_softmax(target):
+    def f(q, k, v, mask):
+        return written_out(q, k, v, lambda scores: scores + mask)
+
+    def make(keys):
+        mask = torch.tensor([[0], [-torch.inf], [-65504]]).expand(3, keys)
+        return tuple(x.half().contiguous() for x in (torch.randn(3, 8), *torch.randn(2, keys, 8), mask))
+
+    target.check(f, make(5), make(0), dynamic_shapes=({}, {0: D}, {0: D}, {1: D}))
+
+
+def test_a_triangle_beside_a_key_mask_needs_no_mask_in_memory(target):
+    def f(q, padding):
+        at = torch.arange(q.shape[2], device=q.device)
+        return F.scaled_dot_product_attention(q, q, q, (at <= at[:, None]) & padding[:, None, None])
+
+    sizes = [(2, 9), (3, 100)] + [(40, 300)] * (target.device == "cuda")
+    runs = [(torch.randn(batch, 2, length, 16), torch.rand(batch, length) > 0.3) for batch, length in sizes]
+    compiled = check(target, f, runs, torch.half, ({0: D, 2: D}, {0: D, 1: D}))
+    assert target == CPU or len(steps_of(compiled)) <= 2
+
+
+def test_a_written_out_gelu_rounds_once_unless_the_model_casts(target):
+    def gelu(x, cube):
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * cube)))
+
+    x = torch.linspace(-6, 6, 500).half()
+    forms = lambda x: gelu(x, x**3), lambda x: gelu(x, (x.float() ** 3).half())
+    once, cast = (target.compile(form, (x,))(target.place(x)) for form in forms)
+    exact = F.gelu(x.double(), approximate="tanh")
+    torch.testing.assert_close(once.cpu().double(), exact, rtol=5e-4, atol=2e-6)
+    torch.testing.assert_close(cast.cpu(), gelu(x, x**3), rtol=1e-3, atol=1e-3)
+    assert not torch.equal(once, cast)
+
+
+def test_picked_products_are_formed_where_they_are_picked(target):
+    class Interaction(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pairs, self.top = nn.Buffer(torch.triu_indices(6, 6, 1)), nn.Linear(16 + 15, 8)
+
+        def forward(self, x):
+            return self.top(torch.cat([x[:, 0], (x @ x.mT)[:, self.pairs[0], self.pairs[1]]], 1))
+
+    compiled = check(target, Interaction(), [(torch.randn(batch, 6, 16),) for batch in (3, 50)], torch.half, ({0: D},))
+    assert target == CPU or len(steps_of(compiled)) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_large_products_with_rows_that_are_not_aligned(dtype):
+    runs = [(torch.randn(rows, 136),) for rows in (2, 77, 3001)]
+    with torch.backends.flags(fp32_precision="tf32"):
+        model = nn.Sequential(nn.Linear(136, 2005), nn.GELU())
+        check(CUDA, model, runs, dtype, ({0: D},), like=torch.half, disable_tf32=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [(7, 2, 3), (3, 2, 1), (5, 4, 1), (3, 1, 0)])
+def test_large_stems(window):
+    runs = [(torch.randn(size),) for size in ((2, 3, 64, 50), (1, 3, 37, 41), (40, 3, 96, 96))]
+    check(CUDA, nn.Conv2d(3, 64, *window), runs, torch.half, ({0: D, 2: D, 3: D},))
+
+
+def test_branches_that_run_side_by_side(target):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branches = nn.ModuleList(Block(64, hidden) for hidden in (32, 512, 128))
+
+        def forward(self, x):
+            for _ in range(2):
+                x = sum(branch(x) for branch in self.branches).tanh()
+            return x
+
+    sizes = [5, 40] + [9000, 100] * 10 * (target.device == "cuda")
+    model, runs = Branches().half(), [(torch.randn(rows, 64).half(),) for rows in sizes]
+    compiled = target.check(model, *runs, dynamic_shapes=({0: D},), tolerance=1e-2)
+    if target.device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
+        assert any("#define KILN_RUNS_BESIDE true" in source for _, source in compiled._engines[0].kernel_sources())
 
 
 def test_depthwise_convolution_of_many_windows(target):

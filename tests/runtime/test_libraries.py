@@ -12,8 +12,8 @@ from harness import Target, assert_same
 
 pytestmark = pytest.mark.gpu
 GPU = Target("cuda")
-# On Hopper, Kiln's own kernels take the products in half precision.
-OLDER_GPU = {"gpu_architecture": 80}
+# On Hopper, and wherever the tuner finds them quicker, Kiln's own kernels take the products.
+OLDER_GPU = {"gpu_architecture": 86, "optimization_level": 2}
 
 
 class Block(nn.Module):

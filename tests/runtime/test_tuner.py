@@ -57,7 +57,7 @@ def test_heavy_layers_are_right_at_each_level(level, architecture):
 
 def test_progress_shows_on_a_terminal_alone(tmp_path, capfd):
     def compile_into(folder):
-        CPU.compile(torch.sin, (torch.randn(3),), engine_cache_dir=str(tmp_path / folder))
+        CPU.compile(lambda x: x.sin(), (torch.randn(3),), engine_cache_dir=str(tmp_path / folder))
 
     assert "Kiln: compiling kernels, 1 of 1" in shown_on_terminal(lambda: compile_into("first"))
     compile_into("second")
@@ -66,4 +66,4 @@ def test_progress_shows_on_a_terminal_alone(tmp_path, capfd):
 
 def test_a_level_out_of_range_is_refused():
     with pytest.raises(RuntimeError, match=r"optimization_level is 6, but it must lie in \[0, 5\]"):
-        CPU.compile(torch.sin, (torch.randn(3),), optimization_level=6)
+        CPU.compile(lambda x: x.sin(), (torch.randn(3),), optimization_level=6)

@@ -71,7 +71,9 @@ std::string problem_text(PlanWriter& writer, Printer& out, const Task& task, con
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
   const int run = run_length(a->dtype);
   const bool overlapping = node->is<op::Convolution>() && k.extent != node->operands[1]->shape[1];
-  std::string code = "struct Problem {\n" + product_members(writer, out, task, product);
+  int lanes = run;
+  while (!always(equal(n.extent % lanes, 0))) lanes /= 2;
+  std::string code = "struct Problem {\n" + product_members(writer, out, task, product, lanes);
   code += text("static constexpr bool kTf32 = {}, kBatched = {}, kBRunsAlongK = {}, kRereadsA = {}, kBIsSmall = {};\n",
                !splits_floats(writer.target(), product), batch.extent != 1, b_along_k, overlapping,
                batch.extent == 1 && always(n.extent * k.extent <= 16384));

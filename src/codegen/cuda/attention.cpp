@@ -39,10 +39,11 @@ std::string problem_text(Printer& out, const Attention& attention) {
   std::string code = text(
       "struct Problem {{\nusing Element = {};\nusing Mask = {};\n"
       "static constexpr int kGroup = {}, kDepth = {}, kValueDepth = {};\nstatic constexpr float kScale = {};\n"
-      "static constexpr bool kTf32 = false, kCausal = {};\nstatic constexpr Masking kMasking = Masking::{};\n",
-      storage_name(q->dtype), register_name(mask != nullptr ? mask->dtype : DType::Bool), head.extent / key_head.extent,
+      "static constexpr bool kTf32 = false, kCausal = {}, kWrittenOut = {};\nstatic constexpr Masking kMasking = "
+      "Masking::{};\n",
+      storage_name(q->dtype), storage_name(mask != nullptr ? mask->dtype : DType::Bool), head.extent / key_head.extent,
       depth.extent, value_depth.extent, literal_text(scalar_of(options.scale, DType::F32), DType::F32), options.causal,
-      mask == nullptr ? "None" : (by_key ? "ByKey" : "ByQueryAndKey"));
+      options.written_out, mask == nullptr ? "None" : (by_key ? "ByKey" : "ByQueryAndKey"));
   code += size_function(out, "batches", batch.extent);
   code += size_function(out, "queries", query.extent);
   code += size_function(out, "keys", key.extent);
@@ -53,8 +54,11 @@ std::string problem_text(Printer& out, const Attention& attention) {
   code += address_function(out, "k", concatenated(keys, {{depth, "depth"}}), k);
   code += address_function(out, "v", concatenated(keys, {{value_depth, "depth"}}), v);
   code += address_function(out, "out", concatenated(queries, {{value_depth, "depth"}}), result);
-  code += value_function(out, "mask", concatenated(queries, {{key, "key"}}),
-                         mask != nullptr ? mask : out.pool().literal({.integer = 1}, DType::Bool));
+  if (by_key) code += value_function(out, "mask", {{batch, "batch"}, {key, "key"}}, mask);
+  if (mask != nullptr && !by_key) {
+    ensure(mask->kind == ExprNode::Kind::Load, "a mask that differs between queries must be laid out");
+    code += address_function(out, "mask_row", queries, Substitution(out.pool(), {key.variable}, {0})(mask));
+  }
   return code + "};\n";
 }
 
@@ -169,6 +173,9 @@ class AttentionWriter {
 }  // namespace
 
 std::vector<plan::Variant> emit_attention(PlanWriter& writer, const Task& task, const Attention& attention) {
+  const Sym rows = attention.query.extent * (attention.head.extent / attention.key_head.extent);
+  writer.require(rows < (1 << 30) & attention.key.extent < (1 << 30),
+                 "attention on a GPU has fewer than 2^30 queries and keys for each head of keys");
   return AttentionWriter(writer, task, attention).emit();
 }
 

@@ -24,7 +24,7 @@ plan::KernelLaunch make_launch(PlanWriter& writer, const KernelText& kernel, Sym
   const std::string source = text(
       "{}struct Arguments {{\n{}  i64 words[{}];\n}};\n"
       "extern \"C\" __global__ void __launch_bounds__({}, {}) {}(const __grid_constant__ Arguments arguments) {{\n"
-      "  const i64* args = arguments.words;\n{}{}}}\n",
+      "  const i64* args = arguments.words;\n{}  [&] {{\n{}  }}();\n  outlast_previous_kernel();\n}}\n",
       kernel.definitions, mapped_tensors ? text("  TensorMap maps[{}];\n", kernel.tensor_maps) : "", arguments.size(),
       kernel.threads, kernel.resident_blocks, kKernelName,
       mapped_tensors ? "  const TensorMap* maps = arguments.maps;\n" : "", kernel.body);

@@ -19,7 +19,7 @@ constexpr int kStepBytes = 128;
 constexpr int kBarrierBytes = 18 * 8;
 
 struct Tiling {
-  int rows;  // 64 splits the depth over `team` blocks, and 128 works through many tiles.
+  int rows;  // 64 splits the depth over `team` blocks. 128 works through many tiles, and a team shares b.
   int columns;
   int team = 1;
 
@@ -73,7 +73,7 @@ class HopperWriter {
   // Describes both operands, if TMA can load them.
   bool describe() {
     const auto& [batch, m, n, k, a, b, accumulator, store, node] = product_;
-    if (batch.extent != 1 || !n.extent.constant() || n.extent % run_ != 0 || !always(k.extent >= depth_)) return false;
+    if (batch.extent != 1 || !n.extent.constant() || !always(k.extent >= depth_)) return false;
     const auto b_pitch = pitch_of(b, n);
     if (!b_pitch) return false;
     const Sym groups = ceil_div(n.extent, 4 * run_);
@@ -108,19 +108,28 @@ class HopperWriter {
   }
 
  private:
+  bool is_ragged() const { return product_.n.extent % run_ != 0; }
+  // The blocks that it would take if each had one tile.
   Sym tiles(const Tiling& tiling, Sym rows) const {
-    return ceil_div(rows, tiling.rows) * ceil_div(product_.n.extent, tiling.columns);
+    return ceil_div(rows, tiling.rows * (tiling.splits() ? 1 : tiling.team)) * tiling.team *
+           ceil_div(product_.n.extent, tiling.columns);
   }
 
   // Fitted on an H100. A step's time follows the bytes that it loads, and a large tile's epilogue takes time too.
   Sym nanoseconds(const Tiling& tiling, Sym rows) const {
-    const Sym waves = ceil_div(tiles(tiling, rows) * tiling.team, writer_.target().processors);
-    const Sym products = ceil_div(steps_, tiling.team) * ((tiling.rows + tiling.columns) * 8 / 5);
+    const Sym waves = ceil_div(tiles(tiling, rows), writer_.target().processors);
+    // Short rows that straddle cache lines load slowly.
+    const bool straddles = always(a_.byte_strides[0] % kStepBytes > 0 & steps_ <= 4);
+    const int step = (tiling.rows + tiling.columns) * (straddles ? 16 : 8) / 5;
+    if (!tiling.splits()) {
+      // A pair starts later, but saves power, which is what limits a long product.
+      const Sym products = steps_ * (step * 100 / (tiling.team > 1 ? 107 : 100));
+      return waves * max(products, 14 * tiling.columns) + 14 * tiling.columns + (tiling.team > 1 ? 2500 : 1000);
+    }
     // A second small block on a multiprocessor partly hides the waits of the first.
     const Sym fifths = select(equal(waves, 2), 8, 5 * waves);
-    if (tiling.splits())
-      return fifths * products / 5 + waves * 6 * tiling.columns + (tiling.team > 1 ? 1000 + (150 * tiling.team) : 0);
-    return waves * max(products, 14 * tiling.columns) + 14 * tiling.columns + 1000;
+    return fifths * (ceil_div(steps_, tiling.team) * step) / 5 + waves * 6 * tiling.columns +
+           (tiling.team > 1 ? 1000 + (150 * tiling.team) : 0);
   }
 
   std::vector<Tiling> all_tilings() const {
@@ -129,8 +138,9 @@ class HopperWriter {
     for (const int width : {32, 64, 96, 128, 192}) {
       if (width - 32 >= columns || (width == 32 && columns > 32) || width * size_ > 512) continue;
       if (width != 96 || columns <= 96) tilings.push_back({128, width});
+      if (width == 192) tilings.push_back({128, width, 2});
       if (width <= 128) tilings.push_back({64, width});
-      for (int team = 2; team <= 8 && width <= 64 && always(steps_ >= 2 * team); team *= 2)
+      for (int team = 2; team <= 8 && width <= 64 && !is_ragged() && always(steps_ >= 2 * team); team *= 2)
         tilings.push_back({64, width, team});
     }
     return tilings;
@@ -179,11 +189,12 @@ class HopperWriter {
   }
 
   std::string problem_text(bool splits) {
-    const auto seeded = splits ? std::nullopt : with_seeds(product_, out_.pool());
+    const auto seeded = splits || is_ragged() ? std::nullopt : with_seeds(product_, out_.pool());
     out_.pass_as_argument(product_.n.extent);
     std::string code =
         text("struct Problem {{\nstatic constexpr bool kSeeded = {}, kHasWindow = {};\n{}", seeded.has_value(),
-             a_.window.has_value(), product_members(writer_, out_, task_, seeded ? seeded->first : product_));
+             a_.window.has_value(),
+             product_members(writer_, out_, task_, seeded ? seeded->first : product_, is_ragged() ? 1 : run_));
     out_.with_numbers_as_arguments([&] {
       code += size_function(out_, "steps", steps_);
       code += problem_function(out_, "Window window", {}, [&](const Coordinates&) {
@@ -224,11 +235,13 @@ class HopperWriter {
       return Pair{values.back(), node.rank() == 4 ? values[values.size() - 2] : missing};
     };
     const Shape& x = node.operands[0]->shape;
-    const auto [width, height] = pair(x, 1);
-    const auto taps = pair(node.operands[1]->shape, 1);
+    const auto [pixels, height] = pair(x, 1);
+    auto taps = pair(node.operands[1]->shape, 1);
     const auto [stride, padding, dilation] =
         std::array{pair(window->stride, 1), pair(window->padding, 0), pair(window->dilation, 1)};
-    const Sym channels = x[1];
+    // With no padding or gaps, the taps along a line are one run of memory, which fills a step better.
+    const Sym merged = padding[0] == 0 && dilation[0] == 1 && x[1] % depth_ != 0 ? std::exchange(taps[0], 1) : 1;
+    const Sym channels = x[1] * merged;
     if (!element_count(node.operands[1]->shape).constant() || 2 * channels.hint() < depth_) return false;
     plan::TensorMap::Window corners{};
     for (int i = 0; i < 2; ++i) {
@@ -241,8 +254,8 @@ class HopperWriter {
     }
     a_ = {.data = convolution_input(writer_, task_, product_),
           .dtype = node.dtype,
-          .extents = {channels, width, height, x[0]},
-          .byte_strides = {size_ * channels, size_ * channels * width, size_ * channels * width * height},
+          .extents = {channels, pixels - merged + 1, height, x[0]},
+          .byte_strides = {size_ * x[1], size_ * x[1] * pixels, size_ * x[1] * pixels * height},
           .window = corners};
     steps_ = taps[0] * taps[1] * ceil_div(channels, depth_);
     const auto result = pair(node.shape, 1);
@@ -255,10 +268,13 @@ class HopperWriter {
     const auto [rows, columns, team] = tiling;
     const bool splits = tiling.splits();
     const int stage_bytes = (rows + columns) * kStepBytes;
+    // A narrow tile's epilogue takes longer than its products, and leaves registers for more warpgroups.
+    const int groups = splits ? 1 : columns <= 96 ? 3 : 2;
+    const int ragged_bytes = is_ragged() ? groups * 128 * run_ * 4 : 0;
+    const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes;
     // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
-    const int exchange_bytes = team > 1 ? rows * columns * 4 : 0;
-    const int room =
-        splits ? (112 << 10) - (columns <= 64 ? rows * columns * 4 : 0) : writer_.target().shared_bytes - kBarrierBytes;
+    const int room = splits ? (112 << 10) - std::max(columns <= 64 ? rows * columns * 4 : 0, ragged_bytes)
+                            : writer_.target().shared_bytes - kBarrierBytes - ragged_bytes;
     const int stages = std::min(room / stage_bytes, splits && always(steps_ <= 2) ? 2 : 8);
     std::string& problem = problems_[static_cast<int>(splits)];
     if (problem.empty()) problem = problem_text(splits);
@@ -266,18 +282,18 @@ class HopperWriter {
                             .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
                             .definitions = problem,
                             .body = text("  HopperMatmul<Problem, {}, {}, {}, {}>{{args, maps}}.run();\n", columns,
-                                         product_.n.extent % columns == 0, stages, splits),
-                            .threads = splits ? 160 : 384,
+                                         product_.n.extent % columns == 0, stages, groups),
+                            .threads = splits ? 160 : 128 * (groups + 1),
                             .resident_blocks = splits ? 2 : 1,
                             .tensor_maps = 2};
     const Sym all = tiles(tiling, product_.m.extent);
-    plan::KernelLaunch result =
-        make_launch(writer_, kernel, splits ? all * team : min(all, writer_.target().processors), out_.arguments());
+    plan::KernelLaunch result = make_launch(
+        writer_, kernel, splits ? all : min(all, writer_.target().processors / team * team), out_.arguments());
     result.cluster = team;
     result.shared_bytes = (stages * stage_bytes) + kBarrierBytes + exchange_bytes;
     result.tensor_maps = {a_, b_};
     result.tensor_maps[0].box = {depth_, rows};
-    result.tensor_maps[1].box = {depth_, 2, 4, run_ / 2, columns / (4 * run_)};
+    result.tensor_maps[1].box = {depth_, 2, 4, run_ / 2, columns / (splits ? 1 : team) / (4 * run_)};
     return result;
   }
 

@@ -74,10 +74,9 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
   });
 }
 
-std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product) {
+std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes) {
   approximate_for(out, product.store);
-  int lanes = run_length(product.a->dtype);
-  while (!always(equal(product.n.extent % lanes, 0))) lanes /= 2;
+
   std::string code =
       text("using Element = {};\nstatic constexpr int kLanes = {};\nstatic constexpr bool kBIsWeight = {};\n",
            storage_name(product.a->dtype), lanes,
@@ -113,10 +112,10 @@ plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, cons
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product) {
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
   const Target& target = writer.target();
-  const Sym usable =
-      target.has_tensor_cores_for(a->dtype)
-          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & m.extent < (1 << 30)
-          : 0;
+  const Sym usable = target.has_tensor_cores_for(a->dtype)
+                         ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) &
+                               m.extent < (1 << 30) & n.extent < (1 << 30) & k.extent < (1 << 30)
+                         : 0;
   // With fewer rows, most of wgmma's smallest tile would be wasted.
   const Sym tall = at_least_sizes(m.extent > 32) | m.extent > 32;
   const Sym tried = sizes_on_trial(target, task, product) & usable;

@@ -33,8 +33,18 @@ class SegmentWriter {
     width_ = style.vectors ? std::min(plan::kAlignment / byte_size(element_->dtype), 8) : 1;
     while (never(equal(column_.extent % width_, 0))) width_ /= 2;
     vectors_ = column_.extent / width_;
-    spacing_ = vectors_.constant() ? std::min<int>(std::bit_ceil<uint64_t>(vectors_.hint()), 32) : 8;
-    loads_ = std::min(kStagedBytesPerThread / (width_ * byte_size(element_->dtype)), 8);
+    const int vector_bytes = width_ * byte_size(element_->dtype);
+    if (const auto vectors = vectors_.constant()) {
+      const auto over = [](int64_t dividend, int64_t divisor) {
+        return static_cast<int>((dividend + divisor - 1) / divisor);
+      };
+      const int most =
+          std::clamp(over(std::min<int64_t>(*vectors, 32), 8), 1, std::min(plan::kAlignment / vector_bytes, 4));
+      spacing_ = static_cast<int>(std::bit_ceil<unsigned>(over(std::min<int64_t>(*vectors, 32 * most), most)));
+      repeats_ = over(over(*vectors, spacing_), over(*vectors, spacing_ * most));
+    }
+    // Each load takes a register at least.
+    loads_ = std::min(kStagedBytesPerThread / (repeats_ * std::max(vector_bytes, 4)), 8);
   }
 
   std::pair<LoopBody, LoopBody> write(const Binding& chunk_totals) {
@@ -43,12 +53,12 @@ class SegmentWriter {
     // hold more, since the slowest block sets the time.
     const Sym crowding = select(rows_ <= 2048, 6, 2);
     const Sym members = power_of_two_below(crowding * rows_ / (segment_.extent * loads_), slots);
-    const Sym column_blocks = ceil_div(vectors_, spacing_);
+    const Sym column_blocks = ceil_div(vectors_, spacing_ * repeats_);
     LoopBody main = body(chunk_totals, ceil_div(segment_.extent * members, slots) * column_blocks, [&](Printer& out) {
       print_finish(out);
       out.line("segments.reduce({}, bounds, element, finish);", out.argument(members));
     });
-    main.shared_bytes = kBlockThreads * loads_ * width_ * byte_size(element_->dtype);
+    main.shared_bytes = kBlockThreads * loads_ * repeats_ * width_ * byte_size(element_->dtype);
     const Sym chunks = (segment_.extent > 0) * chunk_count(reduction_) * column_blocks;
     return {body(chunk_totals, chunks, [](Printer& out) { out.line("segments.reduce_chunk(bounds, element);"); }),
             main};
@@ -69,9 +79,9 @@ class SegmentWriter {
       const std::string vectors = out.index(vectors_);
       std::string chunks;
       out.with_numbers_as_arguments([&] { chunks = out.condition(rows_ >= kRowsForChunks); });
-      out.line("Segments<By_{}, {}, {}, {}, {}, {}, {}> segments{{block, {}, int({}), {}, {} ? {} : nullptr}};",
-               reduction_->op, storage_name(element_->dtype), width_, spacing_, loads_, kChunk, index, count, vectors,
-               literal_text(identity_of(reduction_->op, reduction_->dtype), reduction_->dtype), chunks,
+      out.line("Segments<By_{}, {}, {}, {}, {}, {}, {}, {}> segments{{block, {}, int({}), {}, {} ? {} : nullptr}};",
+               reduction_->op, storage_name(element_->dtype), width_, spacing_, repeats_, loads_, kChunk, index, count,
+               vectors, literal_text(identity_of(reduction_->op, reduction_->dtype), reduction_->dtype), chunks,
                out.pointer(chunk_totals));
       out.block(
           text("const auto bounds = [&]({0} segment, {0}& begin, {0}& end)", index),
@@ -134,7 +144,8 @@ class SegmentWriter {
   Sym rows_;
   int width_;
   Sym vectors_;
-  int spacing_;
+  int spacing_ = 8;
+  int repeats_ = 1;
   int loads_;
 };
 

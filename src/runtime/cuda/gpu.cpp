@@ -81,8 +81,10 @@ void Gpu::raise(CUresult result, std::string_view action) const {
   const char* description = nullptr;
   cuGetErrorName(result, &name);
   cuGetErrorString(result, &description);
-  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? Fault::OutOfMemory : Fault::Environment, "CUDA failed to {}: {} ({})",
-       action, description != nullptr ? description : "", name != nullptr ? name : std::to_string(result));
+  const bool forked = result == CUDA_ERROR_NOT_INITIALIZED;
+  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? Fault::OutOfMemory : Fault::Environment, "CUDA failed to {}: {} ({}){}",
+       action, description != nullptr ? description : "", name != nullptr ? name : std::to_string(result),
+       forked ? ". A GPU that a process has used is lost to a fork of it: start workers with 'spawn'" : "");
 }
 
 Memory Gpu::allocate(int64_t bytes) const {

@@ -6,10 +6,18 @@
 namespace kiln::runtime::cuda {
 namespace {
 
-// Whether the launch is one of our kernels, which all wait for the kernel before them by themselves.
-bool waits_by_itself(const Launch& launch) {
+// The launch as one of our kernels, if those wait for the kernel before them by themselves.
+const plan::KernelLaunch* self_waiting(const Launch& launch) {
   const auto* call = std::get_if<plan::KernelLaunch>(launch.source);
-  return call != nullptr && !call->separate_arguments && launch.routine->plan->dependent_launch;
+  return call != nullptr && !call->separate_arguments && launch.routine->plan->dependent_launch ? call : nullptr;
+}
+
+bool may_start_early(const Launch& launch, const Choice* previous) {
+  const auto* call = self_waiting(launch);
+  if (call == nullptr || !call->runs_beside) return call != nullptr;
+  // These sizes may have skipped its teammates.
+  const auto* before = previous != nullptr ? self_waiting(*previous->launch) : nullptr;
+  return before != nullptr && before->team == call->team;
 }
 
 CUtensorMapDataType tensor_map_type(DType dtype) {
@@ -143,7 +151,7 @@ void Launcher::launch(const Choice& choice, const Choice* previous, CUstream str
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[count++].value.clusterDim = {cluster, 1, 1};
   }
-  if (previous != nullptr && waits_by_itself(launch) && waits_by_itself(*previous->launch)) {
+  if (may_start_early(launch, previous)) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

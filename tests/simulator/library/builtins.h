@@ -159,7 +159,10 @@ KILN_ATOMIC_CAS(unsigned short)
 namespace kiln {
 
 inline char* dynamic_shared() { return simulator::machine->dynamic_shared; }
-inline void wait_for_previous_kernel() { simulator::machine->waited_for_previous_kernel = true; }
+inline void await_previous_kernel() { simulator::machine->waited_for_previous_kernel = true; }
+
+inline void release_next_kernel() {}
+inline void forget_cached_memory() {}
 
 inline void copy_async(void* shared, const void* global, bool valid) {
   simulator::machine->copy_async(shared, global, valid);

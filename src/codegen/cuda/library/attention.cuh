@@ -66,6 +66,8 @@ struct Attention {
 
   KILN_INLINE void attend(int step) {
     const int own_keys = key_warp * kKeysPerWarp;
+    const auto own_query = [&](int half) { return query_of(warp_row + (8 * half) + (threadIdx.x % 32 / 4)); };
+    const auto addends = Softmax::load_addends(args, batch, own_query, first_key(step) + own_keys);
     typename Softmax::Scores scores = {};
     unsigned fragment[4];
     Operand<Problem> left;
@@ -82,9 +84,7 @@ struct Attention {
         left.multiply(scores[(key / 8) + 1], right, 1);
       }
     }
-    Softmax::mask(
-        args, batch, [&](int half) { return query_of(warp_row + (8 * half) + (threadIdx.x % 32 / 4)); },
-        first_key(step) + own_keys, key_biases(step) + own_keys, scores);
+    Softmax::mask(own_query, first_key(step) + own_keys, key_biases(step) + own_keys, addends, scores);
     softmax.weigh(scores, 1);
 #pragma unroll
     for (int key = 0; key < kKeysPerWarp; key += 2 * kRun) {
@@ -133,7 +133,7 @@ struct Attention {
   KILN_INLINE void merge_and_store(const float* parts) const {
     merge<kParts>(parts, [&](Run& run) {
 #pragma unroll
-      for (float& value : run.values) value *= share_of(run.total);
+      for (float& value : run.values) value *= Softmax::share_of(args, run.total);
       const auto [head, position] = query_of(run.row);
       store_vector<8>(Problem::out(args, batch, head, position, run.column).pointer, run.values);
     });

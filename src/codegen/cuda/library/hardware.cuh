@@ -12,10 +12,22 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Every thread calls this before it touches anything but weights, and then lets the next kernel start its own run-up.
-__device__ inline void wait_for_previous_kernel() {
+// Returns once the kernel before this one has ended.
+__device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+// Lets the next kernel start its run-up.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+// Makes what ended kernels wrote visible to one that does not wait.
+__device__ inline void forget_cached_memory() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 

@@ -36,6 +36,9 @@ struct Barrier {
   KILN_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  KILN_INLINE void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  }
   // Stores 4, 8 or 16 bytes in a block of the cluster, where they count toward that block's copy of this barrier.
   template <class T>
   KILN_INLINE void send(u32 rank, const void* place, const T& value) {
@@ -93,6 +96,13 @@ KILN_INLINE void load_box(void* shared, Barrier* done, const TensorMap* map, int
 KILN_INLINE void load_deep_box(void* shared, Barrier* done, const TensorMap* map, int x, int last) {
   asm volatile(KILN_TENSOR_COPY(5, "") " [%0], [%1, {%3, %5, %5, %5, %4}], [%2];" ::"r"(shared_address(shared)),
                "l"(map), "r"(shared_address(done)), "r"(x), "r"(last), "r"(0)
+               : "memory");
+}
+// The same into both blocks of a cluster of two.
+KILN_INLINE void share_deep_box(void* shared, Barrier* done, const TensorMap* map, int x, int last) {
+  asm volatile(KILN_TENSOR_COPY(5, "") ".multicast::cluster [%0], [%1, {%3, %5, %5, %5, %4}], [%2], %6;" ::"r"(
+                   shared_address(shared)),
+               "l"(map), "r"(shared_address(done)), "r"(x), "r"(last), "r"(0), "h"(u16{3})
                : "memory");
 }
 KILN_INLINE void prefetch_deep_box(const TensorMap* map, int x, int last) {

@@ -102,6 +102,8 @@ struct HopperAttention {
   // `first_row` is the warp's.
   KILN_INLINE void attend(Softmax& softmax, const Tile& tile, int first_row, const char* own_queries, int stage,
                           Step step) const {
+    const auto query_of = [&](int half) { return Query{tile.head, first_row + (8 * half) + (lane / 4)}; };
+    const auto addends = Softmax::load_addends(args, tile.batch, query_of, step.first_key);
     typename Softmax::Scores scores;
     begin_products();
 #pragma unroll
@@ -117,8 +119,7 @@ struct HopperAttention {
     if (first_row < queries) {
       const bool is_plain = Problem::kMasking != Masking::ByQueryAndKey && Softmax::kScale > 0 && step.is_unbiased &&
                             (!Problem::kCausal || step.first_key + kKeys <= first_row);
-      const auto query_of = [&](int half) { return Query{tile.head, first_row + (8 * half) + (lane / 4)}; };
-      if (!is_plain) Softmax::mask(args, tile.batch, query_of, step.first_key, shared.biases[stage], scores);
+      if (!is_plain) Softmax::mask(query_of, step.first_key, shared.biases[stage], addends, scores);
       softmax.weigh(scores, is_plain ? Softmax::kScale : 1);
     }
     unsigned weights[kKeys / 16][4];
@@ -147,7 +148,7 @@ struct HopperAttention {
     using Element = typename Problem::Element;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float share = share_of(softmax.total_of_row(half));
+      const float share = Softmax::share_of(args, softmax.total_of_row(half));
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const float* pair = softmax.sums[run] + (2 * half);

@@ -1,7 +1,8 @@
 // A matrix product on wgmma. One thread feeds a ring of stages through TMA, and warpgroups multiply.
 //
-// With many tiles, each block works through several, with two warpgroups: one multiplies while the other finishes.
-// With few (`kSplits`), a cluster takes one tile, and its blocks split the depth.
+// With many tiles, each block works through several, and its `kGroups` warpgroups take turns: one multiplies while the
+// others finish. The two blocks of a cluster take tiles one below the other, and each loads half of b for both.
+// With few tiles a block has one warpgroup, and a cluster takes one tile, whose depth its blocks split.
 //
 // b's columns are loaded in an order that leaves each thread with runs of neighbouring results, so the epilogue
 // works straight from registers.
@@ -16,14 +17,21 @@ struct Window {
 };
 
 // With `kColumnsFit`, the columns are a whole number of tiles, which spares an address for each run.
-template <class Problem, int kColumns, bool kColumnsFit, int kStages, bool kSplits>
+template <class Problem, int kColumns, bool kColumnsFit, int kStages, int kGroups>
 struct HopperMatmul {
   static constexpr int kRun = kRunOf<typename Problem::Element>;
-  static constexpr int kGroups = kSplits ? 1 : 2;
+  static constexpr bool kSplits = kGroups == 1;
+
+  // Rows of the result that are not aligned take one element from each lane.
+  static constexpr bool kRagged = Problem::kLanes < kRun;
   static constexpr int kRowTiles = kSplits ? 1 : 2;
   static constexpr int kRows = 64 * kRowTiles;
   static constexpr int kDepth = 8 * kRun;
   static constexpr int kRuns = kRowTiles * 2 * kColumns / (4 * kRun);  // For each thread.
+
+  static constexpr int kProducerRegisters = kColumns > 128 ? 24 : kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters =
+      (((kGroups + 1) * (512 / (kGroups + 1) & -8)) - kProducerRegisters) / kGroups & -8;
 
   struct Shared {
     struct {
@@ -31,7 +39,8 @@ struct HopperMatmul {
       char b[kColumns * 128];
     } stages[kStages];
     Barrier full[8], empty[8], exchanged[2];
-    float exchange[kRuns * 4][32 * kRun];  // Only a cluster has room for this.
+    // Only blocks that split the depth, or have ragged rows, have room for this.
+    float exchange[kRagged ? 4 * kGroups : kRuns * 4][32 * kRun];
   };
 
   const i64* args;
@@ -41,11 +50,13 @@ struct HopperMatmul {
   int n = Problem::n(args);
   int team = kSplits ? cluster_size() : 1;
   int rank = blockIdx.x & (team - 1);
-  int row_blocks = (m + kRows - 1) / kRows;
+  int paired = !kSplits && kColumns % 64 == 0 ? cluster_size() - 1 : 0;
+  int partner = blockIdx.x & paired;
+  int row_blocks = (((m + kRows - 1) / kRows) + paired) >> paired;
   int column_blocks = (n + kColumns - 1) / kColumns;
   int tiles = row_blocks * column_blocks;
-  int first_tile = blockIdx.x >> (31 - __clz(team));
-  int tile_stride = kSplits ? tiles : gridDim.x;
+  int first_tile = blockIdx.x >> paired >> (31 - __clz(team));
+  int tile_stride = kSplits ? tiles : gridDim.x >> paired;
   int all_steps = Problem::steps(args);
   int first_step = all_steps * rank >> (31 - __clz(team));
   int steps = (all_steps * (rank + 1) >> (31 - __clz(team))) - first_step;
@@ -60,7 +71,7 @@ struct HopperMatmul {
     const int band = tile / (kBand * column_blocks) * kBand;
     const int height = op::min(kBand, row_blocks - band);
     const int within = tile - (band * column_blocks);
-    return {(band + modulo(within, height)) * kRows, quotient(within, height) * kColumns};
+    return {(((band + modulo(within, height)) << paired) + partner) * kRows, quotient(within, height) * kColumns};
   }
 
   struct Ring {
@@ -121,7 +132,11 @@ struct HopperMatmul {
   }
   KILN_INLINE void load_b(int stage, const Source& from, const Cursor& at) const {
     shared.full[stage].arrive_expecting(sizeof shared.stages[stage]);
-    load_deep_box(shared.stages[stage].b, shared.full + stage, maps + 1, at.k, from.corner.n / (4 * kRun));
+    const int first = partner * kColumns / 2;
+    char* place = shared.stages[stage].b + (first * 128);
+    const int group = (from.corner.n + first) / (4 * kRun);
+    paired != 0 ? share_deep_box(place, shared.full + stage, maps + 1, at.k, group)
+                : load_deep_box(place, shared.full + stage, maps + 1, at.k, group);
   }
 
   KILN_INLINE void produce() const {
@@ -157,7 +172,11 @@ struct HopperMatmul {
   using Sums = float[kRowTiles][kColumns / 8][4];
 
   KILN_INLINE void release(int stage) const {
-    if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
+    if (paired != 0) {
+      if (threadIdx.x % 32 < 2) shared.empty[stage].arrive_in_block(threadIdx.x % 32);
+    } else if (threadIdx.x % 32 == 0) {
+      shared.empty[stage].arrive();
+    }
   }
 
   // Returns with the last products in flight, and gives their stage.
@@ -243,6 +262,30 @@ struct HopperMatmul {
     if constexpr (kNext > 0) finish<kPrepared, kPrepared + kNext>(sums, corner, next);
   }
 
+  // A warp's run passes through shared memory, so that neighbouring lanes write neighbouring elements.
+  KILN_INLINE void finish_ragged(Sums& sums, Corner corner) const {
+    constexpr int kWidth = 4 * kRun;
+    const int lane = threadIdx.x % 32;
+    float* passing = shared.exchange[threadIdx.x / 32];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int column = corner.n + column_of(run) - (lane % 4 * kRun) + (lane % kWidth);
+      const auto row = [&](int i) { return corner.m + row_of(run) - (lane / 4) + (((32 * i) + lane) / kWidth); };
+      const auto finishers = prepare_each<0, kRun>(
+          [&](int i) { return Problem::prepare(args, 0, op::min(row(i), m - 1), op::min(column, n - 1)); });
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kRun; i += 4) {
+        const auto at = [&](int next) { return sum_at(sums, run, i + next); };
+        store_vector<4>(passing + (lane * kRun) + i, {at(0), at(1), at(2), at(3)});
+      }
+      __syncwarp();
+      finishers.each([&](int i, const auto& finisher) {
+        if (row(i) < m && column < n) finisher({passing[(32 * i) + lane]});
+      });
+    }
+  }
+
   // Each warp's run is finished by one block of the cluster, to which all of them send their parts.
   template <class Finishers>
   KILN_INLINE void finish_together(Sums& sums, Corner corner, const Finishers& finishers) const {
@@ -283,20 +326,25 @@ struct HopperMatmul {
       const Corner corner = corner_of(tile);
       Sums sums;
       if constexpr (Problem::kSeeded) seed(sums, corner);
-      const auto finishers = prepare<0, kFirstBatch>(corner);
+      const auto finishers = prepare<0, kRagged ? 0 : kFirstBatch>(corner);
       if (!kSplits && tile != first_tile) wait_for_turn(1 + group);
       const int last = multiply(sums, ring);
-      if (!kSplits && tile + tile_stride < tiles) give_turn(2 - group);
+      if (!kSplits && tile + tile_stride < tiles) give_turn(1 + ((group + 1) % kGroups));
       wait_for_products<0>();
 #pragma unroll
       for (auto& part : sums) pin(part);
-      if constexpr (kSplits) {
-        return team > 1 ? finish_together(sums, corner, finishers) : finish<0, kFirstBatch>(sums, corner, finishers);
-      } else {
+      if constexpr (!kSplits) {
         release(last);
-        ring.advance(steps);
+        ring.advance((kGroups - 1) * steps);
+      }
+      if constexpr (kRagged) {
+        finish_ragged(sums, corner);
+      } else if (team > 1) {
+        if constexpr (kSplits) finish_together(sums, corner, finishers);
+      } else {
         finish<0, kFirstBatch>(sums, corner, finishers);
       }
+      if (kSplits) return;
     }
   }
 
@@ -306,23 +354,27 @@ struct HopperMatmul {
     if (produces) {
       prefetch_map(maps);
       prefetch_map(maps + 1);
-      for (int stage = 0; stage < kStages; ++stage) shared.full[stage].initialize(1), shared.empty[stage].initialize(4);
+      for (int stage = 0; stage < kStages; ++stage)
+        shared.full[stage].initialize(1), shared.empty[stage].initialize(4 << paired);
       shared.exchanged->initialize(1);
       if (kSplits) shared.exchanged->arrive_expecting(sizeof shared.exchange);
       Barrier::publish_initialization();
     }
     __syncthreads();
     // No block may reach into another before that one has started.
-    if (team > 1) arrive_in_cluster();
+    if (team > 1 || paired != 0) arrive_in_cluster();
+    if (paired != 0) wait_in_cluster();
     if (group == kGroups) {
-      if constexpr (!kSplits) give_up_registers<24>();
+      if constexpr (!kSplits) give_up_registers<kProducerRegisters>();
       if (produces) produce();
       __syncwarp();
       if (team > 1) wait_in_cluster();
     } else {
-      if constexpr (!kSplits) take_registers<240>();
+      if constexpr (!kSplits) take_registers<kConsumerRegisters>();
       consume(group);
     }
+    // Nor may one leave while its partner can still reach into it.
+    if (paired != 0) arrive_in_cluster(), wait_in_cluster();
   }
 };
 

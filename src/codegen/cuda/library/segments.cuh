@@ -5,8 +5,8 @@
 // each by a block of its own.
 namespace kiln {
 
-// `kSpacing` neighbouring threads take neighbouring vectors of one row.
-template <class By, class T, int kWidth, int kSpacing, int kLoads, int kChunk, class Index>
+// `kSpacing` neighbouring threads take neighbouring vectors of one row. Where those are narrow, each takes `kRepeats`.
+template <class By, class T, int kWidth, int kSpacing, int kRepeats, int kLoads, int kChunk, class Index>
 struct Segments {
   using Total = Wide<T>;
   using Part = Vector<T, kWidth>;
@@ -19,30 +19,42 @@ struct Segments {
   Total identity;
   Total* chunk_totals;  // Null if no segment can be long.
 
-  int column_blocks = (vectors + kSpacing - 1) / kSpacing;
-  int own_vector = (block % column_blocks * kSpacing) + (threadIdx.x % kSpacing);
-  int column = op::min(own_vector, vectors - 1) * kWidth;
+  int column_blocks = (vectors + (kRepeats * kSpacing) - 1) / (kRepeats * kSpacing);
+  int first_vector = (block % column_blocks * kRepeats * kSpacing) + (threadIdx.x % kSpacing);
   int slot = threadIdx.x / kSpacing;
-  Total totals[kWidth] = {};
+  Total totals[kRepeats * kWidth] = {};
 
   KILN_INLINE void start() {
 #pragma unroll
     for (Total& total : totals) total = identity;
-    wait_for_previous_kernel();
   }
 
-  template <class Values>
-  KILN_INLINE void add(const Values& values) {
+  KILN_INLINE bool has_vector(int repeat) const { return first_vector + (repeat * kSpacing) < vectors; }
+  KILN_INLINE int column_of(int repeat) const {
+    return op::min(first_vector + (repeat * kSpacing), vectors - 1) * kWidth;
+  }
+
+  // `vector(repeat)` gives each of this thread's vectors of a row.
+  template <class VectorOf>
+  KILN_INLINE void add(VectorOf vector) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) totals[i] = By::combine(totals[i], widen(values[i]));
+    for (int repeat = 0; repeat < kRepeats; ++repeat) {
+      const auto values = vector(repeat);
+      Total* own = totals + (repeat * kWidth);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) own[i] = By::combine(own[i], widen(values[i]));
+    }
   }
 
-  KILN_INLINE Total* totals_of(Index chunk) const { return chunk_totals + (chunk * vectors * kWidth) + column; }
+  KILN_INLINE Total* totals_of(Index chunk, int repeat) const {
+    return chunk_totals + (chunk * vectors * kWidth) + column_of(repeat);
+  }
 
   template <class Bounds, class Element>
   KILN_INLINE void reduce_chunk(Bounds bounds, Element element) {
     const Index first = Index(block / column_blocks) * kChunk;
     start();
+    wait_for_previous_kernel();
     // Each warp looks for the last segment that begins at or before the chunk, 32 ways at a time.
     Index low = 0;
     Index begin = 0;
@@ -58,11 +70,13 @@ struct Segments {
     }
     if (!__shfl_sync(kWholeWarp, static_cast<int>(begin <= first && first + kChunk <= end), found)) return;
 #pragma unroll 8
-    for (int row = 0; row < kChunk; row += kSlots) add(element(first + row + slot, column));
+    for (int row = 0; row < kChunk; row += kSlots)
+      add([&](int repeat) { return element(first + row + slot, column_of(repeat)); });
     combine_threads<By>(totals, kSpacing, kSlots);
-    if (slot != 0 || own_vector >= vectors) return;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) totals_of(first / kChunk)[i] = totals[i];
+    for (int i = 0; i < kRepeats * kWidth; ++i) {
+      if (slot == 0 && has_vector(i / kWidth)) totals_of(first / kChunk, i / kWidth)[i % kWidth] = totals[i];
+    }
   }
 
   // Widens [first, last) to cover the ranges of all threads.
@@ -87,6 +101,8 @@ struct Segments {
     const int member = slot & (members - 1);
     const Index segment = ((Index(block / column_blocks) * kSlots) + slot) >> (31 - __clz(members));
     start();
+    // The kernel before this one then reduces the chunks, which few threads need.
+    chunk_totals != nullptr ? start_beside_previous_kernel() : wait_for_previous_kernel();
     Index cursor = 0;
     Index end = 0;
     if (segment < count) bounds(segment, cursor, end);
@@ -94,30 +110,43 @@ struct Segments {
     Index pause = (cursor + kChunk - 1) / kChunk * kChunk;
     Index resume = end / kChunk * kChunk;
     if (chunk_totals == nullptr || pause >= resume) pause = resume = end;
-#pragma unroll 4
-    for (Index chunk = (pause / kChunk) + member; chunk < resume / kChunk; chunk += members) add(totals_of(chunk));
 
     while (true) {
       if (cursor == pause) cursor = resume;
       const Index goal = cursor < pause ? pause : end;
       Index first = cursor < goal ? cursor : kNone;
-      Index last = cursor < goal ? goal : 0;
+      Index last = cursor < goal ? end : 0;
       cover_block(first, last);
       if (first == kNone) break;
-      Part parts[kLoads];
+      Part parts[kLoads * kRepeats];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i)
-        parts[i] = element(op::min<Index>(first + (i * kSlots) + slot, last - 1), column);
+      for (int i = 0; i < kLoads * kRepeats; ++i)
+        parts[i] = element(op::min<Index>(first + (i / kRepeats * kSlots) + slot, last - 1), column_of(i % kRepeats));
+      const auto staged_at = [&](Index row, int repeat) -> Part& {
+        return staged[((repeat * kWindow) + row) * kSpacing];
+      };
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) staged[((i * kSlots) + slot) * kSpacing] = parts[i];
+      for (int i = 0; i < kLoads * kRepeats; ++i) staged_at((i / kRepeats * kSlots) + slot, i % kRepeats) = parts[i];
       __syncthreads();
       const Index limit = op::min<Index>(goal, first + kWindow);
 #pragma unroll 2
-      for (Index row = cursor + member; row < limit; row += members) add(Part(staged[(row - first) * kSpacing]));
+      for (Index row = cursor + member; row < limit; row += members)
+        add([&](int repeat) { return staged_at(row - first, repeat); });
       cursor = op::max(cursor, limit);
+      if (last - first <= op::min(kWindow, kChunk - 1)) break;
+    }
+
+    if (pause < resume || (block == 0 && threadIdx.x == 0)) await_previous_kernel();
+#pragma unroll 4
+    for (Index chunk = (pause / kChunk) + member; chunk < resume / kChunk; chunk += members) {
+      add([&](int repeat) { return totals_of(chunk, repeat); });
     }
     combine_threads<By>(totals, kSpacing, members);
-    if (segment < count && member == 0 && own_vector < vectors) finish(segment, column, totals);
+#pragma unroll
+    for (int repeat = 0; repeat < kRepeats; ++repeat) {
+      if (segment < count && member == 0 && has_vector(repeat))
+        finish(segment, column_of(repeat), totals + (repeat * kWidth));
+    }
   }
 };
 

@@ -7,26 +7,27 @@ enum class Masking : u8 { None, ByKey, ByQueryAndKey };
 constexpr float kLog2E = 1.44269504F;
 KILN_INLINE float unseen() { return bitcast<float>(0xff800000U); }
 
-template <class Problem>
-KILN_INLINE float mask_bias(const i64* args, int batch, int head, int query, int key) {
-  typename Problem::Mask mask{};
-  Problem::mask(args, batch, head, query, key, mask);
-  if constexpr (kSame<typename Problem::Mask, bool>) {
+template <class Problem, class Mask>
+KILN_INLINE float bias_of(Mask mask) {
+  if constexpr (kSame<Mask, bool>) {
     return mask ? 0 : unseen();
   } else {
-    // The most negative finite number, a common mask, must stay finite.
-    return mask == unseen() ? unseen() : op::max(static_cast<float>(mask) * kLog2E, -3e38F);
+    // The most negative finite number, a common mask, must stay finite. Added in float16, it swallows the score.
+    const bool swallows = Problem::kWrittenOut && kSame<typename Problem::Element, f16> && mask <= -65504;
+    return mask == unseen() ? unseen() : swallows ? -3e38F : op::max(static_cast<float>(mask) * kLog2E, -3e38F);
   }
 }
 
 // What a key adds to the scores of all queries.
 template <class Problem>
 KILN_INLINE float key_bias(const i64* args, int batch, int key) {
-  const int keys = Problem::keys(args);
+  if (key >= Problem::keys(args)) return unseen();
   if constexpr (Problem::kMasking == Masking::ByKey) {
-    if (key < keys) return mask_bias<Problem>(args, batch, 0, 0, key);
+    Wide<typename Problem::Mask> mask{};
+    Problem::mask(args, batch, key, mask);
+    return bias_of<Problem>(mask);
   }
-  return key < keys ? 0 : unseen();
+  return 0;
 }
 
 struct Query {
@@ -42,9 +43,33 @@ struct RunningSoftmax {
   float largest[2] = {unseen(), unseen()};
   float totals[2] = {};
 
-  // Scales the products and applies the masks. `query_of(half)` names the thread's upper or lower row.
+  // A thread's share of a mask that differs between queries. In memory, those of each 32 keys are neighbours.
+  static constexpr int kNeighbours = kKeys < 32 ? 4 : 8;
+  struct Addends {
+    Vector<typename Problem::Mask, kNeighbours> runs[2][kKeys / 4 / kNeighbours];
+  };
+
+  // `query_of(half)` names the thread's upper or lower row.
   template <class QueryOf>
-  static KILN_INLINE void mask(const i64* args, int batch, QueryOf query_of, int first_key, const float* biases,
+  static KILN_INLINE Addends load_addends(const i64* args, int batch, QueryOf query_of, int first_key) {
+    Addends addends{};
+    if constexpr (Problem::kMasking == Masking::ByQueryAndKey) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto [head, query] = query_of(half);
+        const auto* own = Problem::mask_row(args, batch, head, op::min(query, Problem::queries(args) - 1)).pointer +
+                          (first_key & -32) + (first_key % 32 / 4) + (threadIdx.x % 4 * 8);
+#pragma unroll
+        for (int run = 0; run < kKeys / 4 / kNeighbours; ++run)
+          addends.runs[half][run] = load_vector<kNeighbours>(own + (32 * run));
+      }
+    }
+    return addends;
+  }
+
+  // Scales the products and applies the masks.
+  template <class QueryOf>
+  static KILN_INLINE void mask(QueryOf query_of, int first_key, const float* biases, const Addends& addends,
                                Scores& scores) {
 #pragma unroll
     for (int j = 0; j < kKeys / 8; ++j) {
@@ -52,15 +77,12 @@ struct RunningSoftmax {
       const auto pair = load_vector<2>(biases + column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto [head, query] = query_of(i / 2);
-        const int key = first_key + column + (i % 2);
         float& score = scores[j][i];
         score = op::fma(score, kScale, pair[i % 2]);
         if constexpr (Problem::kMasking == Masking::ByQueryAndKey) {
-          score += mask_bias<Problem>(args, batch, head, op::min(query, Problem::queries(args) - 1),
-                                      op::min(key, Problem::keys(args) - 1));
+          score += bias_of<Problem>(widen(addends.runs[i / 2][j / 4][(j % 4 * 2) + (i % 2)]));
         }
-        if (Problem::kCausal && key > query) score = unseen();
+        if (Problem::kCausal && first_key + column + (i % 2) > query_of(i / 2).position) score = unseen();
       }
     }
   }
@@ -105,9 +127,11 @@ struct RunningSoftmax {
     const float pair = totals[half] + __shfl_xor_sync(kWholeWarp, totals[half], 1);
     return pair + __shfl_xor_sync(kWholeWarp, pair, 2);
   }
-};
 
-// A query that sees no key gives zeros.
-KILN_INLINE float share_of(float total) { return total == 0 ? 0 : fast_reciprocal(total); }
+  // A query that sees no key gives zeros, or the NaN of a softmax.
+  static KILN_INLINE float share_of(const i64* args, float total) {
+    return total == 0 && !(Problem::kWrittenOut && Problem::keys(args) > 0) ? 0 : fast_reciprocal(total);
+  }
+};
 
 }  // namespace kiln

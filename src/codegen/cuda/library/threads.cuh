@@ -6,6 +6,27 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 template <class T>
 constexpr int kRunOf = 16 / sizeof(T);
 
+// For a kernel that needs nothing from the one before it. It must still not end first, since the next waits for it
+// alone.
+KILN_INLINE void start_beside_previous_kernel() {
+  release_next_kernel();
+  forget_cached_memory();
+}
+
+#ifndef KILN_RUNS_BESIDE
+#define KILN_RUNS_BESIDE false
+#endif
+// Every thread calls this before it touches anything but weights. So once a kernel starts, all but the one before it
+// have ended, or run beside that one.
+KILN_INLINE void wait_for_previous_kernel() {
+  if (KILN_RUNS_BESIDE) return start_beside_previous_kernel();
+  await_previous_kernel();
+  release_next_kernel();
+}
+KILN_INLINE void outlast_previous_kernel() {
+  if (KILN_RUNS_BESIDE && blockIdx.x + 1 == gridDim.x && threadIdx.x == 0) await_previous_kernel();
+}
+
 // Neighbouring elements, held as whole words so that they move in as few instructions as can be.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
