@@ -19,9 +19,20 @@ std::vector<plan::Kernel*> all_kernels(Plans& plans) {
   return kernels;
 }
 
+std::vector<int> plain_copies(const Network& preparation) {
+  std::vector<int> copies(preparation.inputs.size(), -1);
+  for (int position = 0; const auto& [port, value] : preparation.outputs) {
+    const auto* input = value->as<op::Input>();
+    if (input != nullptr && port.order == preparation.inputs[input->index].order) copies[input->index] = position;
+    ++position;
+  }
+  return copies;
+}
+
 Plans make_plans(const Network& network, const Target& target) {
   const Optimized optimized = optimize(network, target);
-  return {generate(legalize(optimized.preparation, target), target), generate(optimized.main, target)};
+  return {generate(legalize(optimized.preparation, target), target), generate(optimized.main, target),
+          plain_copies(optimized.preparation)};
 }
 
 }  // namespace

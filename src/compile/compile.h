@@ -11,6 +11,8 @@ namespace kiln {
 struct Plans {
   plan::Plan preparation;  // From the network's weights to those of `main`.
   plan::Plan main;
+  // For each of the network's weights, the weight of `main` that is a plain copy of it, or else -1.
+  std::vector<int> plain_copies;
   std::vector<plan::Kernel> runtime_kernels;
 };
 

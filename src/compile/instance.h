@@ -20,6 +20,7 @@ class Instance {
 
   std::shared_ptr<runtime::Backend> backend_;
   runtime::Parts preparation_;
+  std::vector<int> plain_copies_;
   runtime::Arena prepared_;
   std::shared_ptr<Engine> engine_;
 };
