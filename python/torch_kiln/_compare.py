@@ -22,7 +22,7 @@ class Tolerance:
     @classmethod
     def for_types(cls, types: Iterable[Any]) -> "Tolerance":
         """The default for a model that computes in these."""
-        return cls(max(_SHARES.get(each, _SHARES[torch.float64]) for each in (None, *types)), is_default=True)
+        return cls(max(_SHARES.get(each, 0) for each in (torch.float64, *types)), is_default=True)
 
     def compare(self, actual: Any, expected: Any) -> tuple[float, str]:
         """The share of the allowed error that a tensor or a number uses, and past 1 what is wrong with it."""

@@ -119,12 +119,13 @@ class Search:
         results = [node] if _is_tensor(node) else list(node.users)
         values = dict(zip([*operands, *results], self._kilns(end, [*operands, *results]), strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        keys: Any = args[0]
         expected = node.target(*args, **kwargs)  # type: ignore[operator]
         for result in results:
             pair = [values[result], expected if result is node else expected[result.args[1]]]
             if name in _SORTS and not pair[0].is_floating_point():
                 # Equal keys may come in any order.
-                pair = [args[0].gather(graphs.arguments_of(node)["dim"], indices) for indices in pair]
+                pair = [keys.gather(graphs.arguments_of(node)["dim"], indices) for indices in pair]
             if Tolerance(0).compare(*pair)[1]:
                 return False
         return True

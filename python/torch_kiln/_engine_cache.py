@@ -43,10 +43,11 @@ def through_custom_cache(builds: Sequence[Build]) -> Iterator[None]:
     """A blob is a kernel cache for one model. Its entries have keys of their own, so a stale one can only miss."""
     settings = builds[0].lowering.settings
     cache = settings.custom_engine_cache
-    if cache is None or isinstance(cache, DiskEngineCache):
-        for build in builds if cache else ():
+    if isinstance(cache, DiskEngineCache):
+        for build in builds:
             build.lowering.options.engine_cache_dir = os.fspath(cache.engine_cache_dir)
             build.lowering.options.engine_cache_size = cache.engine_cache_size
+    if cache is None or isinstance(cache, DiskEngineCache):
         yield
         return
     graphs = [

@@ -68,7 +68,7 @@ def explain(
     with torch.cuda.device(model.device if model.device.type == "cuda" else -1):
         rates = _Rates(model.device)
         times = _step_times(compiled, args, kwargs)
-        stages = [
+        stages: list[dict[str, Any]] = [
             _engine(json.loads(_core.outline(model.recipes[step.engine])), times, rates)
             if isinstance(step, EngineStep)
             else {"fallback": step.notes}

@@ -44,11 +44,12 @@ def allocator_peak(function: Function, inputs: Sequence[Any], device: str) -> in
         function(*inputs)
         return torch.cuda.max_memory_allocated() - before
     # The newer profiler writes to the terminal.
-    torch.autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
+    autograd: Any = torch.autograd
+    autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
     try:
         function(*inputs)
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = autograd._disable_profiler_legacy()
     changes = [event.cpu_memory_usage() for thread in threads for event in thread if event.kind() == "memory_alloc"]
     return int(max(itertools.accumulate(changes, initial=0)))
 

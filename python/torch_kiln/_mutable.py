@@ -97,7 +97,7 @@ class MutableTorchTensorRTModule(torch.nn.Module):
         """The class depends on the model's."""
         if not isinstance(pytorch_model, torch.nn.Module) or isinstance(pytorch_model, torch.jit.ScriptModule):
             raise TypeError(f"a mutable module stands in for a plain nn.Module, not for a {type(pytorch_model)}")
-        return object.__new__(_joined(cls, type(_original(pytorch_model))))
+        return object.__new__(_joined(cls, type(_original(pytorch_model))))  # type: ignore[arg-type]
 
     def __init__(self, pytorch_model: torch.nn.Module, **keywords: Any) -> None:
         model, settings = _original(pytorch_model), parse_settings(keywords)

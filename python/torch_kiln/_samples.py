@@ -99,4 +99,6 @@ def type_of(port: Port) -> str:
 
     if port["kind"] != "tensor":
         return "a constant" if port["kind"] == "constant" else f"a number ({port['dtype']})"
-    return port["dtype"] + (" of any rank" if port["shape"] is None else f"[{', '.join(map(size_of, port['shape']))}]")
+    return str(port["dtype"]) + (
+        " of any rank" if port["shape"] is None else f"[{', '.join(map(size_of, port['shape']))}]"
+    )

@@ -21,7 +21,6 @@ from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._input import Input
 
 aten = torch.ops.aten
-Script = torch.jit.ScriptModule | torch.jit.ScriptFunction
 
 _PLAIN_NAMES = ("add", "sub", "mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")
 # TorchScript's operators on numbers and lists.
@@ -79,7 +78,7 @@ def in_precision_of_inputs(model: Any, inputs: Any, allowed: Collection[torch.dt
     return copy.deepcopy(model).to(floats.pop()) if has_float32_weights else model
 
 
-def from_torchscript(script: Script, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:
+def from_torchscript(script: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:
     """Converts at these examples, which fix ranks, types and devices alone."""
     from torch._export.converter import TS2EPConverter
 
@@ -126,7 +125,8 @@ def _with_constants(script: Any, examples: Sequence[Any]) -> tuple[Any, tuple[An
         script = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(script._c, preserveParameters=True))
     else:
         script = torch._C._create_function_from_graph(script.name, script.inlined_graph)
-    graph, taken = script.graph, []
+    graph = script.graph
+    taken: list[Any] = []
     for value, example in zip(list(graph.inputs())[::-1], examples[::-1], strict=False):
         is_constant = not any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(example))
         taken.insert(0, torch.empty(0) if is_constant else example)
@@ -194,13 +194,14 @@ class _Converted(torch.nn.Module):
                 node.meta[_CONSTANT] = int(value)
         # The weights keep their names.
         self._modules, self._parameters, self._buffers = graph._modules, graph._parameters, graph._buffers
-        self._run = lambda *args: _SymbolicInterpreter(self, graph=graph.graph).run(*args, enable_io_processing=False)
+        self._graph = graph.graph
         vars(self).update({name: value for name, value in vars(graph).items() if name not in vars(self)})
         self._bind = bind
         self._result_type = result_type
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _typed(self._run(*self._bind(args, kwargs)), self._result_type)
+        interpreter = _SymbolicInterpreter(self, graph=self._graph)
+        return _typed(interpreter.run(*self._bind(args, kwargs), enable_io_processing=False), self._result_type)
 
 
 def _typed(value: Any, kind: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from torch_kiln import _core
 from torch_kiln._compare import Tolerance, kind_of
 from torch_kiln._compile import SETTINGS, ordered_inputs
 from torch_kiln._diverge import Divergence, Search
@@ -19,7 +20,7 @@ from torch_kiln._format import local_keywords
 from torch_kiln._input import Input
 from torch_kiln._module import CompiledModule, model_of
 from torch_kiln._samples import described, random_leaves, samples
-from torch_kiln._settings import CompilationSettings, engine_options, parse_settings
+from torch_kiln._settings import parse_settings
 from torch_kiln._trace import Tracer, gather_inputs
 
 # How a model refuses sizes or values that it was not written for.
@@ -99,7 +100,7 @@ class _Verifier:
         self._description = compiled.describe()
         self._device = torch.device(self._description["device"])
         self._settings = parse_settings({**_keywords(compiled), "device": self._device})
-        default = Tolerance.for_types(_types(self._description, self._settings, self._device))
+        default = Tolerance.for_types(_types(compiled))
         self._tolerance = dataclasses.replace(default, atol=atol or 0) if rtol is None else Tolerance(rtol, atol or 0)
         owner = getattr(self._reference, "__self__", self._reference)
         held = dict([*owner.named_parameters(), *owner.named_buffers()]) if isinstance(owner, torch.nn.Module) else {}
@@ -122,9 +123,9 @@ class _Verifier:
                 if sizes == "given":
                     raise
                 return Check(sizes, inputs, None, f"skipped, since {name} refuses them: {_first_line(error)}")
-        error, problem = self._compare(*outcomes)
+        worst, problem = self._compare(*outcomes)
         if not problem:
-            return Check(sizes, inputs, error)
+            return Check(sizes, inputs, worst)
         found = self._search(leaves)
         if found.close_calls and not found.fault:
             calls = " and ".join(found.close_calls)
@@ -132,7 +133,7 @@ class _Verifier:
         cause = (
             f"The first node that diverges is {found.fault}."
             if found.fault
-            else "A new compile of the model agrees with it, so it has changed since, or is another model."
+            else "A new compile of the model agrees with it, so the model or the settings have changed since."
         )
         raise MismatchError(f"at the {sizes} sizes ({inputs}), {problem}. {cause}")
 
@@ -171,7 +172,7 @@ class _Verifier:
     def _run(self, leaves: list[Any], function: Callable[..., Any], is_kiln: bool) -> Any:  # noqa: FBT001
         args, kwargs = self._arguments(leaves, self._device if is_kiln else self._reference_device)
         gpus = [self._device] if self._device.type == "cuda" else []
-        with keeping(self._written), torch.random.fork_rng(devices=gpus):
+        with keeping(self._written), torch.random.fork_rng(devices=gpus), _without_tf32():
             return pytree.tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))
 
     def _search(self, leaves: list[Any]) -> Divergence:
@@ -202,14 +203,26 @@ def _spanning(spec: Input, example: torch.Tensor) -> Input:
     return Input(min_shape=spec.min_shape, opt_shape=spec.opt_shape, max_shape=high, dtype=spec.dtype)
 
 
-def _types(description: dict[str, Any], settings: CompilationSettings, device: torch.device) -> list[Any]:
-    """Those that the model computes in. TF32 is as exact as float16."""
-    ports = [*description["inputs"], *description["outputs"], *description["weights"].values()]
-    types = [getattr(torch, port["dtype"]) for port in ports if "dtype" in port]
-    options = engine_options(settings, device)
-    uses_tf32 = device.type == "cuda" and torch.float32 in types and (options._matmul_tf32 or options._convolution_tf32)
-    low = [settings.autocast_low_precision_type or torch.float16] if settings.enable_autocast else []
-    return [*types, *low, *settings.enabled_precisions, *([torch.float16] if uses_tf32 else [])]
+def _types(compiled: CompiledModule) -> list[torch.dtype]:
+    model = model_of(compiled)
+    names = {name for recipe in model.recipes for name in _core.types_in(recipe)}
+    if model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        names.add("float16")  # PyTorch's own products are no more exact.
+    return [*(getattr(torch, name) for name in names), *(weight.dtype for weight in model.weights.values())]
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN rounds to TF32 by default, which would count against the engine."""
+    cudnn: Any = torch.backends.cudnn
+    rounding = [switch for switch in (cudnn.conv, cudnn.rnn) if switch.fp32_precision == "tf32"]
+    try:
+        for switch in rounding:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch in rounding:
+            switch.fp32_precision = "tf32"
 
 
 def _furthest(values: Any) -> torch.device | None:

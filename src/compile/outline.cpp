@@ -70,7 +70,7 @@ Json origins_of(const std::vector<Task>& tasks) {
   for (const Value node : nodes) {
     // Equal constants are one node, whichever operator asked first.
     if (node->origin == nullptr || node->operands.empty() || is_spread_constant(*node)) continue;
-    if ( !seen.insert(node->origin->node).second) continue;
+    if (!seen.insert(node->origin->node).second) continue;
     origins.push_back(
         {{"node", node->origin->node}, {"module", node->origin->module}, {"source", node->origin->source}});
   }
@@ -97,6 +97,24 @@ std::vector<double> live_bytes(const Schedule& scheduled) {
 }
 
 }  // namespace
+
+std::set<DType> types_in(const Network& network, const Options& options) {
+  std::set<DType> types;
+  for (const auto& node : network.nodes) {
+    const bool may_use_tf32 = node->is<op::Convolution>()
+                                  ? options.convolution_tf32
+                                  : node->is<op::Matmul, op::Attention>() && options.matmul_tf32;
+    const bool uses_tf32 = may_use_tf32 && node->dtype == DType::F32 && options.device.kind == Device::Kind::Cuda;
+    types.insert(uses_tf32 ? DType::F16 : node->dtype);
+    if (const auto* branch = node->as<op::Branch>()) {
+      types.merge(types_in(*branch->if_true, options));
+      types.merge(types_in(*branch->if_false, options));
+    } else if (const auto* loop = node->as<op::Loop>()) {
+      types.merge(types_in(*loop->body, options));
+    }
+  }
+  return types;
+}
 
 std::string outline(const Network& network, const plan::Plan& plan, const Options& options) {
   // A plan keeps none of this, so the network is scheduled again.

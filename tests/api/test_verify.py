@@ -72,8 +72,20 @@ def test_a_model_that_has_changed_is_told_from_a_fault():
     model = Model()
     compiled = torch_kiln.compile(model, inputs=[torch.ones(3, 4)], **CPU.settings)
     model.last.bias.data[0] += 1
-    with pytest.raises(MismatchError, match="has changed since"):
+    with pytest.raises(MismatchError, match="have changed since"):
         verify(compiled, model)
+
+
+def test_a_file_in_mixed_precision_gets_that_tolerance(target, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Conv1d(16, 16, 3), torch.nn.Linear(14, 8)).to(target.device)
+    x, precision = torch.randn(2, 16, 16), torch.backends.cudnn.conv.fp32_precision
+    torch_kiln.save(torch_kiln.compile(model, [x], enable_autocast=True, **target.settings), tmp_path / "m.kiln")
+    loaded = torch_kiln.load(tmp_path / "m.kiln", **target.settings)
+    assert verify(loaded, model, [x])[0].error < 1
+    with pytest.raises(MismatchError):
+        verify(loaded, model, [x], rtol=1e-5)
+    assert torch.backends.cudnn.conv.fp32_precision == precision
+    assert verify(torch_kiln.compile(model, [x], device=target.device), model, [x])[0].error < 1
 
 
 def test_a_wrong_write_to_an_input_is_found(replace):

@@ -78,7 +78,7 @@ def _read(name: str | None, path: Path, names: list[str]) -> list[tuple[str | No
     except (ValueError, TypeError, EOFError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read a tensor from {path}: {error}") from error
     if len(tensors) == 1 and (name is not None or tensors.keys().isdisjoint(names)):
-        return [(name, *tensors.values())]
+        return [(name, tensor) for tensor in tensors.values()]
     if name is not None:
         raise InputError(f"{path} holds {len(tensors)} tensors, so it cannot be the one input {name}")
     return list(tensors.items())
