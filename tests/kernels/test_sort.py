@@ -32,6 +32,7 @@ def test_sorting_is_stable(target, dtype, descending):
         (2, 4096),
         (2, 9000),
         (2, 33_001),
+        (1, 140_000),
         (0, 4),
         (2, 0),
     ]

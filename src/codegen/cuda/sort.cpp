@@ -103,10 +103,7 @@ class SortWriter {
     const Sym wanted = max(processors_ * resident_blocks() / max(rows_, 1), 1);
     return max(round_up(ceil_div(length, wanted), 2 * kBlockThreads), 1024);
   }
-  // Each tile looks back over those before it, so more than one for each multiprocessor cost time.
-  Sym tile_length(Sym length) const {
-    return min(max(round_up(ceil_div(rows_ * length, processors_), 2 * kBlockThreads), 1024), kRadixTile);
-  }
+  Sym tile_length(Sym length) const { return min(part_length(length), kRadixTile); }
   Sym parts_of(Sym length) const { return ceil_div(length, part_length(length)); }
 
   plan::KernelLaunch launch(std::string kind, std::string_view kernel, Sym blocks, const Step& step,

@@ -158,28 +158,44 @@ template <class Problem>
 struct MoveTile : RadixKernel<Problem> {
   using Base = RadixKernel<Problem>;
   using Item = typename Base::Item;
-  // The top bits of a count say what it covers. They go on counting from pass to pass, so nothing is cleared between.
-  enum Extent : u8 { kUnknown, kOwnTile, kAllSoFar };
+  // The last tile of a group speaks for all of it, first with the group's count and then with that of all so far.
+  static constexpr int kGroup = 16;
+  // These top bits of a count go on rising from pass to pass, so nothing is cleared between.
+  enum State : u8 { kUnknown, kOwnGroup, kFinal };
   int pass = static_cast<int>(this->step.pass);
+  bool ends_group = this->part % kGroup == kGroup - 1;
 
-  KILN_INLINE u32 marked(u32 count, Extent extent) const { return count + ((2U * pass + extent) << 30); }
+  KILN_INLINE u32 mark(State state) const { return (2U * pass + state) << 30; }
   KILN_INLINE volatile u32& told_by(int tile) const { return this->counts_of(tile)[threadIdx.x]; }
+  KILN_INLINE void tell(u32 count, State state) const { told_by(this->part) = (count << 2 >> 2) + mark(state); }
 
-  KILN_INLINE u32 count_in_earlier_tiles() const {
-    constexpr int kAtOnce = 16;
+  // Adds up what the tiles `last`, `last - kStride` and so on down to `first` tell.
+  template <int kStride>
+  KILN_INLINE u32 look_back(int last, int first) const {
+    constexpr int kAtOnce = 8;
     u32 sum = 0;
-    for (int next = this->part - 1; next >= 0;) {
+    while (last >= first) {
       u32 told[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) told[i] = told_by(op::max(next - i, 0)) - marked(0, kUnknown);
+      for (int i = 0; i < kAtOnce; ++i)
+        told[i] = last - (i * kStride) >= first ? told_by(last - (i * kStride)) - mark(kUnknown) : 0;
 #pragma unroll
       for (const u32 count : told) {
-        if (count >> 30 == kUnknown || next < 0) break;
+        if (count >> 30 == kUnknown || last < first) break;
         sum += count << 2 >> 2;
-        next = count >> 30 == kAllSoFar ? -1 : next - 1;
+        last = kStride > 1 && count >> 30 == kFinal ? -1 : last - kStride;
       }
     }
     return sum;
+  }
+
+  KILN_INLINE u32 count_in_earlier_tiles(u32 own) const {
+    const int first_of_group = this->part & -kGroup;
+    const u32 in_group = look_back<1>(this->part - 1, first_of_group);
+    if (ends_group) tell(in_group + own, kOwnGroup);
+    const u32 earlier = in_group + look_back<kGroup>(first_of_group - 1, 0);
+    if (ends_group) tell(earlier + own, kFinal);
+    return earlier;
   }
 
   KILN_INLINE void run() {
@@ -193,10 +209,10 @@ struct MoveTile : RadixKernel<Problem> {
     u32 total = this->totals_of(pass)[threadIdx.x];
     this->load_tile(this->begin, items, held);
     const u32 with_lower_digit = sum_before_thread(total, total);
-    const auto own =
-        Base::sort_tile(items, held, shift, tile, [&](u32 count) { told_by(this->part) = marked(count, kOwnTile); });
-    const u32 earlier = count_in_earlier_tiles();
-    told_by(this->part) = marked((earlier + own.count) << 2 >> 2, kAllSoFar);
+    const auto own = Base::sort_tile(items, held, shift, tile, [&](u32 count) {
+      if (!ends_group) tell(count, kFinal);
+    });
+    const u32 earlier = count_in_earlier_tiles(own.count);
     shifts[threadIdx.x] = with_lower_digit + earlier - own.first;
     __syncthreads();
     const auto for_each = [&](auto write) {
