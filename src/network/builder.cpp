@@ -136,7 +136,8 @@ Value Builder::size(Sym value, DType type) {
 Value Builder::map(ScalarOp op, std::vector<Value> operands) {
   const Shape shape = broadcast_shape(operands);
   for (Value& operand : operands) operand = broadcast(operand, shape);
-  const DType type = is_comparison(op) ? DType::Bool : operands.at(operands.size() - 1)->dtype;
+  DType type = is_comparison(op) ? DType::Bool : operands.at(operands.size() - 1)->dtype;
+  if (op == ScalarOp::ToFloat8 || op == ScalarOp::FromFloat8) type = op == ScalarOp::ToFloat8 ? DType::U8 : DType::F32;
   return add(op::Map{op}, type, shape, std::move(operands));
 }
 

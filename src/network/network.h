@@ -232,6 +232,13 @@ struct Network {
   std::vector<Value> roots() const;
 };
 
+// Only passes make such a Matmul or Convolution. Its b is int8, or uint8 with the bits of e4m3, and it gives float32.
+inline bool multiplies_codes(const Node& product) {
+  return product.dtype == DType::F32 && byte_size(product.operands[1]->dtype) == 1;
+}
+// What gives a number in this type its value, in a product of codes.
+inline ScalarOp decoder_of(DType type) { return type == DType::U8 ? ScalarOp::FromFloat8 : ScalarOp::Cast; }
+
 // For each node, the nodes that read it and that a root depends on.
 std::vector<std::vector<Value>> users_of(const Network& network);
 // For each node, whether a root depends on it.

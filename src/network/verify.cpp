@@ -52,6 +52,8 @@ struct Rules {
     rule(expected.operands != ScalarOpTraits::Bits || !is_float(type), "the operands must be integers or booleans");
     rule(expected.operands != ScalarOpTraits::Number || type != DType::Bool, "the operands must be numbers");
     rule(map.op != ScalarOp::Bitcast || byte_size(type) == byte_size(node.dtype), "the types must have one size");
+    rule(map.op != ScalarOp::ToFloat8 || type == DType::F32, "the operand must be float32");
+    rule(map.op != ScalarOp::FromFloat8 || type == DType::U8, "the operand must be uint8");
   }
 
   void operator()(const op::View& view) const {
@@ -81,10 +83,14 @@ struct Rules {
     indices(3, x[1]->shape);
   }
 
-  void operator()(const op::Matmul&) const { same_type(0, x.size(), node.dtype); }
+  void operator()(const op::Matmul&) const {
+    if (!multiplies_codes(node)) return same_type(0, x.size(), node.dtype);
+    rule(x.size() == 2 && (x[0]->dtype == x[1]->dtype || is_float(x[0]->dtype)),
+         "codes multiply their like, or floats");
+  }
 
   void operator()(const op::Convolution& window) const {
-    same_type(0, x.size(), node.dtype);
+    (*this)(op::Matmul{});
     rule(node.rank() > 2 && x[1]->rank() == node.rank(), "the input and the weight must have one rank, of 3 or more");
     rule(window.groups > 0 && std::ranges::min(window.stride) > 0, "groups and strides must be positive");
   }

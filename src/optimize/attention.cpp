@@ -132,27 +132,6 @@ std::vector<Value> conjuncts(Builder& net, Value mask, int room = 4) {
 
 }  // namespace
 
-bool varies_along(Value x, int axis) {
-  std::vector<std::pair<Value, int>> pending{{x, axis}};
-  for (size_t next = 0; next < pending.size(); ++next) {
-    const auto [value, along] = pending[next];
-    const Sym moving = axes_of(value->shape)[along];
-    const auto* iota = value->as<op::Iota>();
-    const auto* view = value->as<op::View>();
-    if (moving == 0 || value->is<op::Literal>() || (iota != nullptr && !depends_on(iota->value, moving))) continue;
-    if (!value->is<op::Map, op::View>() || (view != nullptr && depends_on(view->valid, moving)) || next > 100)
-      return true;
-    for (size_t i = view != nullptr ? 1 : 0; i < value->operands.size(); ++i) {
-      if (view != nullptr && varies_along(value->operands[i], along)) return true;
-      if (view == nullptr) position_or_append(pending, {value->operands[i], along});
-    }
-    for (int i = 0; view != nullptr && i < std::ssize(view->coordinates); ++i) {
-      if (depends_on(view->coordinates[i], moving)) position_or_append(pending, {value->operands[0], i});
-    }
-  }
-  return false;
-}
-
 bool has_attention_kernel(Value q, Value k, Value v, const Target& target) {
   const auto fits = [&](Sym width) {
     return width.constant() && width.hint() % 8 == 0 && width.hint() > 0 && width.hint() * byte_size(q->dtype) <= 512;

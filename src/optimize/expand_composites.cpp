@@ -10,22 +10,24 @@ namespace {
 using enum ScalarOp;
 
 // Sums products over the trailing `summed` axes, in the type that a matrix unit would use.
-Value contract(Builder& net, Value a, Value b, int summed, Value bias) {
-  const DType wide = compute_type(a->dtype);
-  Value sum = net.map(Mul, {net.cast(a, wide), net.cast(b, wide)});
+Value contract(Builder& net, Value a, Value b, int summed, Value bias, DType type) {
+  const DType wide = compute_type(type);
+  const auto widened = [&](Value x) {
+    return x->dtype == DType::U8 && is_float(wide) ? net.map(FromFloat8, {x}) : net.cast(x, wide);
+  };
+  Value sum = net.map(Mul, {widened(a), widened(b)});
   sum = net.reduce(Add, sum, slice_of(row_major(sum->rank()), sum->rank() - summed, sum->rank()));
   if (bias != nullptr) sum = net.map(Add, {sum, net.cast(bias, wide)});
-  return net.cast(sum, a->dtype);
+  return net.cast(sum, type);
 }
 
-// With one row or one column a product is bound by memory, and fuses best as a reduction.
 Value plain_matmul(Builder& net, const Node& node, const std::vector<Value>& x) {
   const int groups = x[1]->rank() - 2;
   const Shape shape = concatenated(node.shape, {x[0]->shape.back()});
   const Value b = net.view(x[1], shape, [&](const Coordinates& at) {
     return concatenated(slice_of(at, 0, groups), {at.back(), at[at.size() - 2]});
   });
-  return contract(net, net.unsqueeze(x[0], x[0]->rank() - 1), b, 1, x.size() > 2 ? x[2] : nullptr);
+  return contract(net, net.unsqueeze(x[0], x[0]->rank() - 1), b, 1, x.size() > 2 ? x[2] : nullptr, node.dtype);
 }
 
 Value depthwise_convolution(Builder& net, Layouts& layouts, const Node& node, const std::vector<Value>& x) {
@@ -48,7 +50,7 @@ Value depthwise_convolution(Builder& net, Layouts& layouts, const Node& node, co
       by_tap, shape, [&](const Coordinates& at) { return concatenated({at[1], 0}, slice_of(at, rank, at.size())); });
   const Value bias =
       x.size() < 3 ? nullptr : net.view(x[2], node.shape, [](const Coordinates& at) { return Coordinates{at[1]}; });
-  return contract(net, taps, weights, rank - 2, bias);
+  return contract(net, taps, weights, rank - 2, bias, node.dtype);
 }
 
 // Windows that neither overlap nor overhang, over few channels, as when an image is cut into patches.
@@ -72,7 +74,9 @@ Value patch_product(Builder& net, const Node& node, const std::vector<Value>& x)
     return source;
   });
   const Value weight = net.transpose(net.reshape(x[1], {node.shape[1], shape.back()}), 0, 1);
-  return net.permute(net.matmul(patches, weight, x.size() > 2 ? x[2] : nullptr), inverse(channels_last(rank)));
+  const Node product{op::Matmul{}, node.dtype, permuted(node.shape, channels_last(rank))};
+  return net.permute(net.copy(product, concatenated({patches, weight}, slice_of(x, 2, x.size()))),
+                     inverse(channels_last(rank)));
 }
 
 // Atomic updates of halves would round after each step, in an order that changes from call to call.
@@ -103,7 +107,8 @@ Value picked_products(Builder& net, const Node& node, const std::vector<Value>& 
     return net.copy(Node{op::View{at}, node.dtype, shape}, concatenated({operand}, indices));
   };
   return contract(net, gathered(a, concatenated(slice_of(picked, 0, picked.size() - 1), {k})),
-                  gathered(b, concatenated(slice_of(picked, 0, b->rank() - 2), {k, picked.back()})), 1, nullptr);
+                  gathered(b, concatenated(slice_of(picked, 0, b->rank() - 2), {k, picked.back()})), 1, nullptr,
+                  node.dtype);
 }
 
 Value plain_attention(Builder& net, const Node& node, const std::vector<Value>& x) {
@@ -135,17 +140,18 @@ Value plain_attention(Builder& net, const Node& node, const std::vector<Value>& 
 
 }  // namespace
 
+bool is_thin(const Node& matmul) {
+  const Sym rows = element_count(slice_of(matmul.shape, matmul.operands[1]->rank() - 2, matmul.rank() - 1));
+  return rows == 1 || matmul.shape.back() == 1 || always(matmul.operands[0]->shape.back() <= 1);
+}
+
 Network expand_composites(const Network& network, const Target& target) {
   const auto users = users_of(network);
   const std::vector<Value> roots = network.roots();
   std::optional<Layouts> layouts;
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layouts) layouts.emplace(net.network());
-    if (node.is<op::Matmul>()) {
-      const Sym rows = element_count(slice_of(node.shape, x[1]->rank() - 2, node.rank() - 1));
-      const bool thin = rows == 1 || node.shape.back() == 1 || always(x[0]->shape.back() <= 1);
-      return thin ? plain_matmul(net, node, x) : nullptr;
-    }
+    if (node.is<op::Matmul>()) return is_thin(node) ? plain_matmul(net, node, x) : nullptr;
     if (node.is<op::Convolution>() && x[1]->shape[1] == 1 && node.as<op::Convolution>()->groups > 1) {
       return depthwise_convolution(net, *layouts, node, x);
     }

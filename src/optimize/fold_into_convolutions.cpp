@@ -22,7 +22,8 @@ Network fold_into_convolutions(const Network& network) {
     if (!node.is(Add) || !is_float(node.dtype) || !node.operands[0]->is(Mul) || !operands[0]->is(Mul)) return nullptr;
     const Value product = node.operands[0];
     const Value original = uncast(product->operands[0]);
-    if (!original->is<op::Convolution>() || compute_type(original->dtype) != node.dtype) return nullptr;
+    if (!original->is<op::Convolution>() || compute_type(original->dtype) != node.dtype || multiplies_codes(*original))
+      return nullptr;
     if (!used_once(original) || !used_once(product->operands[0]) || !used_once(product)) return nullptr;
     if (!constant[original->operands[1]->id] || !per_channel(product->operands[1]) || !per_channel(node.operands[1])) {
       return nullptr;

@@ -14,42 +14,42 @@ class OperandLayout {
  public:
   OperandLayout(Builder& net, const Target& target) : net_(net), target_(target), layouts_(net.network()) {}
 
-  Value matmul(std::vector<Value> x, bool constant_b) {
+  Value matmul(const Node& node, std::vector<Value> x, bool constant_b) {
     const int groups = x[1]->rank() - 2;
-    const Sym depth = x[0]->shape.back();
-    if (tensor_cores(x[0]) && constant_b && depth % run_length(x[0]->dtype) != 0) {
-      x[0] = padded(x[0], x[0]->rank() - 1);
-      x[1] = padded(x[1], groups);
+    const bool tensor_cores = has_tensor_cores(node);
+    // Codes load along the depth alone.
+    const bool repacks = constant_b || multiplies_codes(node);
+    const int run = run_length(x[1]->dtype);
+    if (tensor_cores && repacks && x[0]->shape.back() % run != 0) {
+      x[0] = padded(x[0], x[0]->rank() - 1, run);
+      x[1] = padded(x[1], groups, run);
     }
-    if (!is_matrix(x[0], groups, !tensor_cores(x[0]))) x[0] = copy_in_order(net_, x[0], row_major(x[0]->rank()));
-    const Sym columns = x[1]->shape.back();
-    if (target_.has_hopper() && tensor_cores(x[0]) && constant_b && groups == 0 && columns % kColumnGroup != 0) {
+    if (!is_matrix(x[0], groups, !tensor_cores)) x[0] = copy_in_order(net_, x[0], row_major(x[0]->rank()));
+    if (constant_b && groups == 0 && wants_spare_columns(node, node.shape.back()))
       x[1] = with_spare_columns(x[1], 1, {1, 0});
-    }
     const Value flipped = net_.transpose(x[1], groups, groups + 1);
-    if (!is_matrix(flipped, groups, !(constant_b && tensor_cores(x[0])))) {
-      const bool rows_run_along_k = constant_b || layouts_.order(x[1]).back() == groups;
+    if (!is_matrix(flipped, groups, !(repacks && tensor_cores))) {
+      const bool rows_run_along_k = repacks || layouts_.order(x[1]).back() == groups;
       x[1] = copy_in_order(
           net_, x[1],
           concatenated(row_major(groups), rows_run_along_k ? Order{groups + 1, groups} : Order{groups, groups + 1}));
     }
-    return net_.matmul(x[0], x[1], x.size() > 2 ? x[2] : nullptr);
+    return net_.copy(node, x);
   }
 
   Value convolution(const Node& node, std::vector<Value> x, bool constant_weight) {
     op::Convolution window = *node.as<op::Convolution>();
     const Sym channels = x[0]->shape[1];
-    if (tensor_cores(x[0]) && window.groups == 1 && channels.constant() && channels % run_length(x[0]->dtype) != 0) {
-      if (!fold_pixels_into_channels(node, x, window)) {
-        x[0] = padded(x[0], 1);
-        x[1] = padded(x[1], 1);
-      }
+    const int run = run_length(x[1]->dtype);
+    if (has_tensor_cores(node) && window.groups == 1 && channels.constant() && channels % run != 0 &&
+        !fold_pixels_into_channels(node, x, window)) {
+      x[0] = padded(x[0], 1, run);
+      x[1] = padded(x[1], 1, run);
     }
     const Order order = channels_last(node.rank());
-    if (target_.has_hopper() && tensor_cores(x[0]) && constant_weight && node.shape[1] % kColumnGroup != 0) {
-      x[1] = with_spare_columns(x[1], 0, order);
-    }
-    return net_.convolution(dense(x[0], order), dense(x[1], order), x.size() > 2 ? x[2] : nullptr, window);
+    if (constant_weight && wants_spare_columns(node, node.shape[1])) x[1] = with_spare_columns(x[1], 0, order);
+    for (int i = 0; i < 2; ++i) x[i] = dense(x[i], order);
+    return net_.copy(Node{window, node.dtype, node.shape}, x);
   }
 
   Value attention(const Node& node, std::vector<Value> x) {
@@ -72,7 +72,10 @@ class OperandLayout {
   }
 
  private:
-  bool tensor_cores(Value x) const { return target_.has_tensor_cores_for(x->dtype); }
+  bool has_tensor_cores(const Node& product) const { return target_.has_tensor_cores_for(product.dtype); }
+  bool wants_spare_columns(const Node& product, Sym columns) const {
+    return target_.has_hopper() && has_tensor_cores(product) && columns % kColumnGroup != 0;
+  }
 
   // Storing all of an elementwise result to read a corner of it would waste the rest.
   static bool storable(Value x) {
@@ -109,9 +112,8 @@ class OperandLayout {
 
   // Stores a mask as addends, so that the eight of each 32 keys that one thread holds are neighbours. See softmax.cuh.
   Value in_fragment_order(Value mask, DType type) {
-    Shape distinct = mask->shape;
-    for (int axis = 0; axis < 3; ++axis) distinct[axis] = varies_along(mask, axis) ? distinct[axis] : 1;
-    Value addends = net_.view(mask, distinct, std::identity());
+    Value addends = without_repeats(net_, mask, 3);
+    const Shape distinct = addends->shape;
     if (mask->dtype == DType::Bool) {
       addends = net_.map(ScalarOp::Select, {addends, net_.literal(0.0, type), net_.literal(-double{INFINITY}, type)});
     }
@@ -125,9 +127,9 @@ class OperandLayout {
     return net_.view(net_.map(ScalarOp::Copy, {net_.view(addends, addends->shape, shuffled)}), mask->shape, shuffled);
   }
 
-  Value padded(Value x, int axis, int multiple = 0) {
+  Value padded(Value x, int axis, int multiple) {
     std::vector<Sym> after(x->rank());
-    after[axis] = -x->shape[axis] % (multiple != 0 ? multiple : run_length(x->dtype));
+    after[axis] = -x->shape[axis] % multiple;
     const auto* concat = x->as<op::Concat>();
     if (concat == nullptr || concat->axis != axis) return net_.pad(x, std::vector<Sym>(x->rank()), after);
     // The parts are then written straight into the padded whole.
@@ -145,7 +147,7 @@ class OperandLayout {
   // wgmma loads eight times as much at once, so it takes all pixels of a stride, along each axis.
   bool fold_pixels_into_channels(const Node& node, std::vector<Value>& x, op::Convolution& window) {
     const auto channels = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(x[0]->shape[1].hint())));
-    const int run = run_length(node.dtype);
+    const int run = run_length(x[1]->dtype);
     Shape block(window.stride.size(), 1);
     if (target_.has_hopper() && channels <= 4) {
       block = mapped(window.stride, [](int64_t stride) { return Sym(stride == 2 || stride == 4 ? stride : 1); });
@@ -194,7 +196,7 @@ Network lay_out_operands(const Network& network, const Target& target) {
   std::optional<OperandLayout> layout;
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layout) layout.emplace(net, target);
-    if (node.is<op::Matmul>()) return layout->matmul(x, constant[node.operands[1]->id]);
+    if (node.is<op::Matmul>()) return layout->matmul(node, x, constant[node.operands[1]->id]);
     if (node.is<op::Convolution>()) return layout->convolution(node, x, constant[node.operands[1]->id]);
     if (node.is<op::Attention>()) return layout->attention(node, x);
     if (!node.is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>()) return nullptr;

@@ -12,9 +12,9 @@ Value copy_early(Builder& net, Value value) {
   return net.copy(*value, mapped(value->operands, [&](Value operand) { return copy_early(net, operand); }));
 }
 
-bool is_weight_or_its_view(Value value) {
-  const bool plain = value->is<op::View>() && value->operands.size() == 1;
-  return (plain ? value->operands[0] : value)->is<op::Weight>();
+// Whether copying it early visits few nodes. A weight's quantization takes some dozens.
+bool is_shallow(Value value, int& room) {
+  return --room > 0 && std::ranges::all_of(value->operands, [&](Value operand) { return is_shallow(operand, room); });
 }
 
 }  // namespace
@@ -25,7 +25,8 @@ Network merge_sibling_matmuls(const Network& network) {
   const auto mergeable = [&](Value user, Value shared) {
     if (!user->is<op::Matmul>() || user->operands[0] != shared || user->operands[1]->rank() != 2) return false;
     const bool prepared = std::all_of(user->operands.begin() + 1, user->operands.end(), [&](Value operand) {
-      return constant[operand->id] && is_weight_or_its_view(operand);
+      int room = 100;
+      return constant[operand->id] && is_shallow(operand, room);
     });
     // A product keeps the elementwise work after it in its own kernel, which a slice of a merged one could not.
     const bool has_epilogue = std::ranges::any_of(users[user->id], [](Value next) { return next->is<op::Map>(); });

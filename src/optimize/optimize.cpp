@@ -10,10 +10,11 @@ Network legalize(const Network& network, const Target& target) {
 }
 
 Optimized optimize(const Network& network, const Target& target) {
-  Network result = fold_into_convolutions(network);
-  result = simplify_attention(find_attention(result, target));
+  Network result = simplify_attention(find_attention(network, target));
   result = widen_activations(result);
   result = merge_sibling_matmuls(result);
+  result = multiply_codes(result, target);
+  result = fold_into_convolutions(result);
   result = shorten_sorts(result);
   result = legalize(result, target);
   // Last, so that the padding and repacking of weights happen once too.

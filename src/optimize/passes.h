@@ -18,6 +18,8 @@ Network simplify_attention(const Network& network);
 Network widen_activations(const Network& network);
 // Turns products of one tensor with several constant matrices, such as Q, K and V, into one product.
 Network merge_sibling_matmuls(const Network& network);
+// Lets products of quantized operands read the 8-bit codes, and scales their sums instead.
+Network multiply_codes(const Network& network, const Target& target);
 // Sorts no more of each row than is read.
 Network shorten_sorts(const Network& network);
 // Replaces composites that the target has no better kernel for by their plain twins.
@@ -32,6 +34,10 @@ Optimized split_off_preparation(const Network& network);
 bool has_attention_kernel(Value q, Value k, Value v, const Target& target);
 // Whether the elements may differ along this axis.
 bool varies_along(Value x, int axis);
+// The same values, with the size 1 along those of the first `axes` where they do not.
+Value without_repeats(Builder& net, Value x, int axes);
+// With one row or one column a product is bound by memory, and fuses best as a reduction.
+bool is_thin(const Node& matmul);
 // The same values, stored in this order.
 Value copy_in_order(Builder& net, Value x, const Order& order);
 

@@ -33,7 +33,8 @@ std::vector<bool> worth_storing(const Network& network, const std::vector<bool>&
     const double count = usual_count(node->shape);
     double& read = elements_read[node->id];
     for (const Value operand : node->operands) read += elements_read[operand->id];
-    const bool widens = node->is(ScalarOp::Cast) && byte_size(node->dtype) > byte_size(node->operands[0]->dtype);
+    const bool widens = (node->is(ScalarOp::Cast) || node->is(ScalarOp::FromFloat8)) &&
+                        byte_size(node->dtype) > byte_size(node->operands[0]->dtype);
     const bool free =
         node->is<op::Literal, op::Iota>() || (node->is<op::View>() && node->operands.size() == 1) || widens;
     const bool bloats =

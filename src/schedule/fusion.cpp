@@ -109,13 +109,16 @@ class Fuser {
     std::set<Value, decltype(by_id)> pending{product};
     std::vector<Value> region;
     size_t claimed = 1;
+    int widest = byte_size(product->dtype);
     while (!pending.empty() && std::ssize(region) < kDeepestFusion / 2) {
       const Value node = pending.extract(pending.begin()).value();
       const bool follows =
           (node->is<op::Map>() && !node->is(ScalarOp::Copy)) || (product->is<op::Matmul>() && is_reshape(node));
       if (node != product && (!follows || in_epilogue_[node->id])) break;
       region.push_back(node);
-      const bool no_wider = byte_size(node->dtype) <= byte_size(product->dtype) || is_root_[node->id];
+      // The float32 sums of codes are never meant for memory.
+      if (multiplies_codes(*product) && is_half(node->dtype)) widest = 2;
+      const bool no_wider = byte_size(node->dtype) <= widest || is_root_[node->id];
       if (pending.empty() && !node->is<op::View>() && no_wider) claimed = region.size();
       if (is_root_[node->id] ||
           std::ranges::any_of(users_[node->id], [&](Value user) { return needs_in_memory(user, node); })) {

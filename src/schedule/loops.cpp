@@ -45,7 +45,10 @@ Loops as_loops(const Product& product, ExprPool& pool) {
   const DType wide = product.accumulator->dtype;
   const Sym inner = Sym::axis(kInnerAxis, product.k.extent);
   Substitution along(pool, {product.k.variable}, {inner});
-  Expr sum = pool.apply(ScalarOp::Mul, wide, {pool.cast(along(product.a), wide), pool.cast(along(product.b), wide)});
+  const auto widened = [&](Expr load) {
+    return load->dtype == wide ? along(load) : pool.apply(decoder_of(load->dtype), wide, {along(load)});
+  };
+  Expr sum = pool.apply(ScalarOp::Mul, wide, {widened(product.a), widened(product.b)});
   sum = pool.add({.kind = ExprNode::Kind::Reduce,
                   .dtype = wide,
                   .op = ScalarOp::Add,

@@ -71,16 +71,17 @@ std::string problem_text(PlanWriter& writer, Printer& out, const Task& task, con
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
   const int run = run_length(a->dtype);
   const bool overlapping = node->is<op::Convolution>() && k.extent != node->operands[1]->shape[1];
-  int lanes = run;
+  int lanes = std::min(run, 8);
   while (!always(equal(n.extent % lanes, 0))) lanes /= 2;
   std::string code = "struct Problem {\n" + product_members(writer, out, task, product, lanes);
   code += text("static constexpr bool kTf32 = {}, kBatched = {}, kBRunsAlongK = {}, kRereadsA = {}, kBIsSmall = {};\n",
                !splits_floats(writer.target(), product), batch.extent != 1, b_along_k, overlapping,
                batch.extent == 1 && always(n.extent * k.extent <= 16384));
+  code += text("using ElementB = {};\n", storage_name(b->dtype));
   code += size_function(out, "k", k.extent);
   code += address_function(out, "a", {{batch, "batch"}, {m, "m"}, {k, "k", run}}, a);
-  code +=
-      address_function(out, "b", {{batch, "batch"}, {k, "k", b_along_k ? run : 1}, {n, "n", b_along_k ? 1 : run}}, b);
+  code += address_function(
+      out, "b", {{batch, "batch"}, {k, "k", b_along_k ? run_length(b->dtype) : 1}, {n, "n", b_along_k ? 1 : run}}, b);
   return code + "};\n";
 }
 

@@ -67,13 +67,14 @@ class HopperWriter {
         out_(writer, task, is_always_narrow(task)),
         size_(byte_size(product.a->dtype)),
         depth_(kStepBytes / size_),
-        run_(run_length(product.a->dtype)),
+        run_(std::min(run_length(product.a->dtype), 8)),
         steps_(ceil_div(product.k.extent, depth_)) {}
 
   // Describes both operands, if TMA can load them.
   bool describe() {
     const auto& [batch, m, n, k, a, b, accumulator, store, node] = product_;
-    if (batch.extent != 1 || !n.extent.constant() || !always(k.extent >= depth_)) return false;
+    if (a->dtype != b->dtype || batch.extent != 1 || !n.extent.constant() || !always(k.extent >= std::min(depth_, 64)))
+      return false;
     const auto b_pitch = pitch_of(b, n);
     if (!b_pitch) return false;
     const Sym groups = ceil_div(n.extent, 4 * run_);
@@ -136,7 +137,8 @@ class HopperWriter {
     const int64_t columns = product_.n.extent.hint();
     std::vector<Tiling> tilings;
     for (const int width : {32, 64, 96, 128, 192}) {
-      if (width - 32 >= columns || (width == 32 && columns > 32) || width * size_ > 512) continue;
+      // The widest leaves too few registers for float32 results, or for the scales of codes.
+      if (width - 32 >= columns || (width == 32 && columns > 32) || (width > 128 && size_ != 2)) continue;
       if (width != 96 || columns <= 96) tilings.push_back({128, width});
       if (width == 192) tilings.push_back({128, width, 2});
       if (width <= 128) tilings.push_back({64, width});
@@ -189,7 +191,7 @@ class HopperWriter {
   }
 
   std::string problem_text(bool splits) {
-    const auto seeded = splits || is_ragged() ? std::nullopt : with_seeds(product_, out_.pool());
+    const auto seeded = splits || is_ragged() || size_ == 1 ? std::nullopt : with_seeds(product_, out_.pool());
     out_.pass_as_argument(product_.n.extent);
     std::string code =
         text("struct Problem {{\nstatic constexpr bool kSeeded = {}, kHasWindow = {};\n{}", seeded.has_value(),

@@ -168,7 +168,7 @@ class LibraryProduct {
 
 std::vector<plan::Variant> emit_library_product(PlanWriter& writer, const Task& task, const Product& product,
                                                 Sym when) {
-  if (!writer.target().real_gpu || !is_float(product.a->dtype) || never(when)) return {};
+  if (!writer.target().real_gpu || !is_float(product.b->dtype) || never(when)) return {};
   return LibraryProduct(writer, task, product).emit(when);
 }
 

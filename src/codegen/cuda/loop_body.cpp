@@ -71,7 +71,8 @@ class BodyWriter {
           std::ranges::any_of(axes, [&](const Axis& axis) { return is_contiguous(access, axis, pool_); });
       if (contiguous) smallest = std::min(smallest, byte_size(access->dtype));
     }
-    for (width_ = std::min(plan::kAlignment / smallest, strip_ > 1 ? 4 : 8); width_ > 1; width_ /= 2) {
+    const int most = strip_ > 1 ? 4 : by_rows_ && loops_.column.extent == 1 && axes[0].extent.constant() ? 16 : 8;
+    for (width_ = std::min(plan::kAlignment / smallest, most); width_ > 1; width_ /= 2) {
       Sym divides = 1;
       for (const Axis& axis : axes) divides = divides & equal(axis.extent % width_, 0);
       if (!never(divides)) return out_.assume(divides);

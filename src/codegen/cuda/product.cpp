@@ -21,6 +21,27 @@ bool libraries_beat_mma(const Target& target, const Product& product) {
   return !splits_floats(target, product) || (target.architecture != 80 && target.architecture != 90);
 }
 
+// With many rows, decoding all weights first and then using the quickest kernel beats decoding them for each tile.
+std::vector<plan::Variant> emit_with_decoded_weights(PlanWriter& writer, const Task& task, const Product& product,
+                                                     Sym when) {
+  if (!writer.target().has_hopper() || never(when)) return {};
+  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  Task both = task;
+  ExprPool& pool = *both.pool;
+  // wgmma takes a last, partial group of columns only where the room for it is there at every size.
+  both.slots.push_back(writer.temporary(a->dtype, (n.extent % 32 == 0 ? when : 1) * round_up(n.extent, 32) * k.extent));
+  Product plain = product;
+  plain.b = pool.load(static_cast<int>(both.slots.size()) - 1, a->dtype, n.variable * k.extent + k.variable);
+  const Expr decoded = pool.cast(pool.apply(decoder_of(b->dtype), DType::F32, {b}), a->dtype);
+  std::vector<plan::Variant> variants;
+  for (const plan::Variant& first : emit_loops(writer, {{&both, {.rows = {n, k}, .store = {plain.b, decoded}}}})) {
+    for (const plan::Variant& second : emit_hopper_product(writer, both, plain, when & first.when, 0)) {
+      variants.push_back({second.when, concatenated(first.launches, second.launches)});
+    }
+  }
+  return variants;
+}
+
 // The sizes near the usual ones, if the tuner should time the product there.
 Sym sizes_on_trial(const Target& target, const Task& task, const Product& product) {
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
@@ -112,7 +133,7 @@ plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, cons
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product) {
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
   const Target& target = writer.target();
-  const Sym usable = target.has_tensor_cores_for(a->dtype)
+  const Sym usable = target.has_tensor_cores_for(node->dtype)
                          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) &
                                m.extent < (1 << 30) & n.extent < (1 << 30) & k.extent < (1 << 30)
                          : 0;
@@ -121,6 +142,7 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
   const Sym tried = sizes_on_trial(target, task, product) & usable;
   std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall, tried);
   const Sym left = variants.empty() ? 1 : !tall;
+  if (a->dtype != b->dtype) variants = emit_with_decoded_weights(writer, task, product, usable & m.extent > 128);
   const Sym for_library = variants.empty() && libraries_beat_mma(target, product) ? is_heavy(product) : 0;
   // cuDNN takes milliseconds over each new size, and a second to start.
   const bool convolves = node->is<op::Convolution>();

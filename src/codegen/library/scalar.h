@@ -214,6 +214,31 @@ KILN_INLINE f64 rsqrt(f64 a) { return 1 / sqrt(a); }
 #endif
 // clang-format on
 
+KILN_INLINE u8 to_float8(f32 value) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair = 0;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+  return static_cast<u8>(pair);
+#else
+  const f32 size = min(abs(value), 448.0F);
+  const u32 bits = bitcast<u32>(size);
+  // Next to 2^14, a float's last place is the smallest step of e4m3.
+  const u32 code =
+      size < 0x1p-6F ? bitcast<u32>(size + 0x1p14F) : (bits - (120U << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  return static_cast<u8>(value != value ? 0x7f : code | (bitcast<u32>(value) >> 31 << 7));
+#endif
+}
+KILN_INLINE f32 from_float8(u8 code) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16{code}));
+  return widen(f16{static_cast<u16>(pair)});
+#else
+  const u32 magnitude = (code & 0x7fU) == 0x7f ? 0x7e00 : (code & 0x7fU) << 7;
+  return widen(f16{static_cast<u16>(magnitude | (code >> 7 << 15))}) * 256;
+#endif
+}
+
 }  // namespace op
 
 // Index arithmetic. `quotient` and `modulo` are for a dividend that is not negative and a divisor that is positive.

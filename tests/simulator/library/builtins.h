@@ -192,6 +192,17 @@ inline void mma_tf32(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsig
   const unsigned fragments[] = {a[0], a[1], a[2], a[3], b0, b1};
   in_whole_warp(simulator::WarpOperation::MmaTf32, fragments, sum);
 }
+// TF32 holds each byte exactly, and so does float32 the sum of eight products.
+inline void mma_int8(int (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    const auto byte = [&](unsigned word) {
+      return __builtin_bit_cast(unsigned, static_cast<float>(static_cast<signed char>(word >> shift)));
+    };
+    float part[4] = {};
+    mma_tf32(part, {byte(a[0]), byte(a[1]), byte(a[2]), byte(a[3])}, byte(b0), byte(b1));
+    for (int i = 0; i < 4; ++i) sum[i] += static_cast<int>(part[i]);
+  }
+}
 inline float round_to_tf32(float x) {
   return x - x != 0 ? x : __builtin_bit_cast(float, (__builtin_bit_cast(unsigned, x) + 0x1000) & 0xffffe000);
 }

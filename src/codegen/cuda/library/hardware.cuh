@@ -84,6 +84,13 @@ __device__ inline void mma_tf32(float (&sum)[4], const unsigned (&a)[4], unsigne
   KILN_MMA("k8", "tf32");
 }
 
+// mma.sync m16n8k32, on int8 fragments.
+__device__ inline void mma_int8(int (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 __device__ inline float round_to_tf32(float x) {
   unsigned bits = 0;
 #if __CUDA_ARCH__ >= 900

@@ -138,6 +138,12 @@ KILN_INLINE void pin(float (&sums)[kCount][4]) {
   for (auto& four : sums) asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
 }
 
+template <int kCount>
+KILN_INLINE void pin(int (&sums)[kCount][4]) {
+#pragma unroll
+  for (auto& four : sums) asm volatile("" : "+r"(four[0]), "+r"(four[1]), "+r"(four[2]), "+r"(four[3])::"memory");
+}
+
 template <int kRegisters>
 KILN_INLINE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

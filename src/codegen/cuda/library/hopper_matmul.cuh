@@ -19,14 +19,15 @@ struct Window {
 // With `kColumnsFit`, the columns are a whole number of tiles, which spares an address for each run.
 template <class Problem, int kColumns, bool kColumnsFit, int kStages, int kGroups>
 struct HopperMatmul {
-  static constexpr int kRun = kRunOf<typename Problem::Element>;
+  using Element = typename Problem::Element;
+  static constexpr int kRun = kSame<Element, f32> ? 4 : 8;
   static constexpr bool kSplits = kGroups == 1;
 
   // Rows of the result that are not aligned take one element from each lane.
   static constexpr bool kRagged = Problem::kLanes < kRun;
   static constexpr int kRowTiles = kSplits ? 1 : 2;
   static constexpr int kRows = 64 * kRowTiles;
-  static constexpr int kDepth = 8 * kRun;
+  static constexpr int kDepth = 128 / sizeof(Element);
   static constexpr int kRuns = kRowTiles * 2 * kColumns / (4 * kRun);  // For each thread.
 
   static constexpr int kProducerRegisters = kColumns > 128 ? 24 : kGroups == 2 ? 40 : 32;
@@ -169,7 +170,7 @@ struct HopperMatmul {
     }
   }
 
-  using Sums = float[kRowTiles][kColumns / 8][4];
+  using Sums = SumOf<Element>[kRowTiles][kColumns / 8][4];
 
   KILN_INLINE void release(int stage) const {
     if (paired != 0) {
@@ -209,7 +210,7 @@ struct HopperMatmul {
     return (run / 2 % kRowTiles * 64) + (threadIdx.x / 32 % 4 * 16) + (run % 2 * 8) + (threadIdx.x % 32 / 4);
   }
   static KILN_INLINE int column_of(int run) { return ((run / 2 / kRowTiles * 4) + (threadIdx.x % 4)) * kRun; }
-  static KILN_INLINE float& sum_at(Sums& sums, int run, int i) {
+  static KILN_INLINE auto& sum_at(Sums& sums, int run, int i) {
     return sums[run / 2 % kRowTiles][(run / 2 / kRowTiles * kRun / 2) + (i / 2)][(run % 2 * 2) + (i % 2)];
   }
 
@@ -276,7 +277,7 @@ struct HopperMatmul {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kRun; i += 4) {
-        const auto at = [&](int next) { return sum_at(sums, run, i + next); };
+        const auto at = [&](int next) -> float { return sum_at(sums, run, i + next); };
         store_vector<4>(passing + (lane * kRun) + i, {at(0), at(1), at(2), at(3)});
       }
       __syncwarp();
@@ -297,7 +298,7 @@ struct HopperMatmul {
 #pragma unroll
     for (int first = 0; first < kRuns * kRun; first += 4) {
       const int run = first / kRun;
-      const auto at = [&](int i) { return sum_at(sums, run, (first % kRun) + i); };
+      const auto at = [&](int i) -> float { return sum_at(sums, run, (first % kRun) + i); };
       shared.exchanged->send(unit_of(run) & (team - 1), place_of(run, rank) + (first % kRun * 32),
                              make_vector<float, 4>({at(0), at(1), at(2), at(3)}));
     }

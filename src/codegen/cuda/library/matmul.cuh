@@ -7,6 +7,7 @@ template <class Problem, int kRows, int kColumns, int kDepth, int kRowWarps, int
           int kStages, int kSharedBytes>
 struct Matmul {
   using Element = typename Problem::Element;
+  using ElementB = typename Problem::ElementB;  // The same, or codes beside halves.
   static constexpr bool kAlongK = Problem::kBRunsAlongK;
   static constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
   static constexpr int kRowTiles = kRows / kRowWarps / 16;
@@ -14,8 +15,9 @@ struct Matmul {
   // Rows are padded by 16 bytes, so that the eight rows of a fragment lie in different banks.
   static constexpr int kRun = kRunOf<Element>;
   static constexpr int kPitchA = kDepth + kRun;
-  static constexpr int kPitchB = kAlongK ? kPitchA : kColumns + 8;
-  static constexpr int kStageElements = (kRows * kPitchA) + ((kAlongK ? kColumns : kDepth) * kPitchB);
+  static constexpr int kPitchB = kAlongK ? kDepth + kRunOf<ElementB> : kColumns + 8;
+  static constexpr int kStageElements =
+      (kRows * kPitchA) + ((kAlongK ? kColumns : kDepth) * kPitchB * sizeof(ElementB) / sizeof(Element));
   static constexpr int kPitchSums = kColumns + 8;
   static_assert(kStages * kStageElements * sizeof(Element) <= kSharedBytes &&
                 kDepthWarps * kRows * kPitchSums * 4 <= kSharedBytes);
@@ -34,12 +36,14 @@ struct Matmul {
   int warp_n = threadIdx.x / 32 % kColumnWarps * kColumnTiles * 8;
   int warp_m = threadIdx.x / 32 / kColumnWarps % kRowWarps * kRowTiles * 16;
   int warp_k = threadIdx.x / 32 / kColumnWarps / kRowWarps;
-  float sums[kRowTiles][kColumnTiles][4] = {};
+  SumOf<Element> sums[kRowTiles][kColumnTiles][4] = {};
 
   KILN_INLINE Element* stage_a(int step) const {
     return reinterpret_cast<Element*>(dynamic_shared()) + (step % kStages * kStageElements);
   }
-  KILN_INLINE Element* stage_b(int step) const { return stage_a(step) + (kRows * kPitchA); }
+  KILN_INLINE ElementB* stage_b(int step) const {
+    return reinterpret_cast<ElementB*>(stage_a(step) + (kRows * kPitchA));
+  }
 
   KILN_INLINE void load_a(int step) const {
     copy_tile<kRows, kDepth, kPitchA, kThreads, Problem::kRereadsA>(stage_a(step), [&](int row, int column) {
@@ -72,8 +76,12 @@ struct Matmul {
 #pragma unroll
       for (int j = 0; j < kColumnTiles; j += 2) {
         Operand<Problem> b;
-        load_right<kPitchB, kAlongK ? Lying::AlongDepth : Lying::AlongColumns>(fragment, stage_b(step), depth,
-                                                                               warp_n + (8 * j));
+        if constexpr (kSame<Element, ElementB>) {
+          load_right<kPitchB, kAlongK ? Lying::AlongDepth : Lying::AlongColumns>(fragment, stage_b(step), depth,
+                                                                                 warp_n + (8 * j));
+        } else {
+          decode_right<kPitchB, Element>(fragment, stage_b(step), depth, warp_n + (8 * j));
+        }
         b.take(fragment);
 #pragma unroll
         for (int i = 0; i < 2 * kRowTiles; ++i) a[i / 2].multiply(sums[i / 2][j + (i % 2)], b, i % 2);

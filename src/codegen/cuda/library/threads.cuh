@@ -5,6 +5,8 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 // The elements in 16 bytes, which is what tensor cores are fed at a time.
 template <class T>
 constexpr int kRunOf = 16 / sizeof(T);
+template <class T>
+using SumOf = Either<kSame<T, i8>, int, float>;
 
 // For a kernel that needs nothing from the one before it. It must still not end first, since the next waits for it
 // alone.

@@ -29,6 +29,24 @@ KILN_INLINE void load_left(unsigned (&fragment)[4], const Element* tile, int row
   load_matrices(fragment, tile + ((row + lane % 16) * kPitch) + depth + (lane / 16 * kRunOf<Element>));
 }
 
+// The two codes in the low bits, as halves, which hold them exactly.
+template <class Code, class Half>
+KILN_INLINE unsigned decode_pair(unsigned codes) {
+  const auto value = [](unsigned code) {
+    return kSame<Code, i8> ? static_cast<float>(static_cast<i8>(code)) : op::from_float8(code);
+  };
+  return pack_pair<kSame<Half, bf16>>(value(codes), value(codes >> 8));
+}
+
+// Two right operands as below, for halves on the left, from codes that run along the depth.
+template <int kPitch, class Half, class Code>
+KILN_INLINE void decode_right(unsigned (&fragments)[4], const Code* tile, int depth, int column) {
+  const Code* own = tile + ((column + (threadIdx.x % 32 / 4)) * kPitch) + depth + (threadIdx.x % 4 * 2);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    fragments[i] = decode_pair<Code, Half>(load_vector<2>(own + (i / 2 * 8 * kPitch) + (i % 2 * 8)).words[0]);
+}
+
 // How a right operand lies in its tile. The last kind meets a left operand made of sums, of which a thread holds pairs.
 enum class Lying : u8 { AlongDepth, AlongColumns, AlongColumnsForSums };
 
@@ -51,7 +69,7 @@ KILN_INLINE void load_right(unsigned (&fragments)[4], const Element* tile, int d
 }
 
 // A fragment as the tensor cores take it. Unless TF32 is allowed, a float32 is the sum of two TF32 numbers, and three
-// products of those are as accurate as one in float32.
+// products of those are as accurate as one in float32. FP8 goes as two sets of halves.
 template <class Problem>
 struct Operand {
   using Element = typename Problem::Element;
@@ -63,7 +81,10 @@ struct Operand {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto whole = bitcast<float>(fragment[i]);
-      if constexpr (kIsHalf<Element>) {
+      if constexpr (kSame<Element, u8>) {
+        high[i] = decode_pair<u8, f16>(fragment[i] >> 16);
+        low[i] = decode_pair<u8, f16>(fragment[i]);
+      } else if constexpr (sizeof(Element) < 4) {
         high[i] = fragment[i];
       } else {
         // An infinity goes to the low part alone, where it meets no rounding error of the other sign.
@@ -75,10 +96,15 @@ struct Operand {
   }
 
   // Adds the product with the first or the second of two right operands.
-  KILN_INLINE void multiply(float (&sum)[4], const Operand& right, int which) const {
+  KILN_INLINE void multiply(SumOf<Element> (&sum)[4], const Operand& right, int which) const {
     const int i = 2 * which;
     if constexpr (kIsHalf<Element>) {
       mma<kSame<Element, bf16>>(sum, high, right.high[i], right.high[i + 1]);
+    } else if constexpr (kSame<Element, i8>) {
+      mma_int8(sum, high, right.high[i], right.high[i + 1]);
+    } else if constexpr (kSame<Element, u8>) {
+      mma<false>(sum, low, right.low[i], right.low[i + 1]);
+      mma<false>(sum, high, right.high[i], right.high[i + 1]);
     } else if constexpr (Problem::kTf32) {
       mma_tf32(sum, high, right.high[i], right.high[i + 1]);
     } else {
@@ -94,14 +120,15 @@ struct Operand {
 };
 
 // Writes a warp's 16 rows of sums.
-template <int kPitch, int kTiles>
-KILN_INLINE void store_sums(float* corner, const float (&sums)[kTiles][4]) {
+template <int kPitch, int kTiles, class Sum>
+KILN_INLINE void store_sums(float* corner, const Sum (&sums)[kTiles][4]) {
   const int lane = threadIdx.x % 32;
   float* own = corner + (lane / 4 * kPitch) + (lane % 4 * 2);
 #pragma unroll
   for (int j = 0; j < kTiles; ++j) {
-    store_vector<2>(own + (8 * j), {sums[j][0], sums[j][1]});
-    store_vector<2>(own + (8 * j) + (8 * kPitch), {sums[j][2], sums[j][3]});
+    const auto at = [&](int i) { return static_cast<float>(sums[j][i]); };
+    store_vector<2>(own + (8 * j), {at(0), at(1)});
+    store_vector<2>(own + (8 * j) + (8 * kPitch), {at(2), at(3)});
   }
 }
 
