@@ -5,6 +5,7 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -84,6 +85,15 @@ def _as_torchscript(module: Any, content: bytes) -> torch.jit.ScriptModule:
 
 def _is_sequences(structure: pytree.TreeSpec) -> bool:
     return structure.is_leaf() or (structure.type in (tuple, list) and all(map(_is_sequences, structure.children())))
+
+
+def is_pytorchs(path: Path) -> bool:
+    """Whether the file is an archive, and not one that holds a .kiln file."""
+    with path.open("rb") as file:
+        if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+            return False
+        file.seek(max(0, path.stat().st_size - len(_MARK)))
+        return file.read() != _MARK
 
 
 def unpack(file: IO[bytes], name: str) -> tuple[bytes, dict[str, str]]:

@@ -17,13 +17,16 @@ from torch_kiln import logging
 from torch_kiln._build import Build, assemble
 from torch_kiln._engine_cache import through_custom_cache
 from torch_kiln._errors import InputError
+from torch_kiln._graphs import value_of
+from torch_kiln._input import Input
 from torch_kiln._module import CompiledModule
 from torch_kiln._precision import mix_precision
 from torch_kiln._program import Program, from_exported
 from torch_kiln._report import report
 from torch_kiln._settings import CompilationSettings, parse_settings
+from torch_kiln._sizes import expression_of
 from torch_kiln._torchscript import in_precision_of_inputs
-from torch_kiln._trace import Dimension, Tracer, dimensions_of, gather_inputs, size_at, tune_for
+from torch_kiln._trace import Dimension, Tracer, gather_inputs, tune_for
 from torch_kiln._variants import choice_between, cover
 
 # Those of each module that was compiled in this process.
@@ -97,7 +100,7 @@ def compile_exported(
     names = [parameter.name for parameter in program.parameters]
     leaves = pytree.tree_leaves(ordered_inputs(names, *gather_inputs(inputs, arg_inputs, kwarg_inputs)))
     if len(leaves) == len(program.leaves):
-        tune_for(program, _fitting(program, dimensions_of(leaves)))
+        _tune_for(program, leaves)
     compiled = finish([Build(program, settings)], start)
     if compiled is None:
         return exported_program.module()
@@ -112,21 +115,26 @@ def ordered_inputs(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> t
     return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
-def _fitting(program: Program, dimensions: list[Dimension]) -> list[Dimension]:
-    """Those that the program can vary."""
-    fitting = []
-    for each in dimensions:
-        name = program.leaves[each.leaf].name
-        try:
-            size = size_at(program, each)
-        except (AttributeError, IndexError):
-            raise InputError(f"the Input for {name} has a dimension {each.axis}, and the program's has none") from None
-        if isinstance(size, int):
-            problem = f"dimension {each.axis} of {name} has a range, but the program was exported for {size} alone"
-            warnings.warn(f"{problem}. Export with dynamic_shapes, or compile the module.", stacklevel=3)
-        else:
-            fitting.append(each)
-    return fitting
+def _tune_for(program: Program, leaves: list[Any]) -> None:
+    """Takes the usual sizes from examples and `Input`s, where the program's sizes vary."""
+    nodes = program.inputs()
+    for position, (source, leaf) in enumerate(zip(program.leaves, leaves, strict=True)):
+        given = Input.from_tensor(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        if not isinstance(given, Input):
+            continue
+        shape = getattr(value_of(nodes[source]), "shape", None)
+        if shape is None or len(shape) != len(given.opt_shape):
+            takes = "no tensor" if shape is None else f"rank {len(shape)}"
+            raise InputError(f"the program takes {takes} as {source.name}, which {given} does not fit")
+        for axis, (size, least, usual, most) in enumerate(
+            zip(shape, given.min_shape, given.opt_shape, given.max_shape, strict=True)
+        ):
+            low, high = program.sizes.range_of(expression_of(size))
+            if low == high and least != most:
+                problem = f"dimension {axis} of {source.name} has a range, but the program was exported for {low} alone"
+                warnings.warn(f"{problem}. Export with dynamic_shapes, or compile the module.", stacklevel=3)
+            elif low < high and low <= usual <= high:
+                tune_for(program, [Dimension(position, axis, least, usual, most)])
 
 
 def finish(builds: list[Build], start: float, choice: dict[str, Any] | None = None) -> CompiledModule | None:

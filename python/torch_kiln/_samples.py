@@ -79,7 +79,7 @@ def samples(ports: Sequence[Port], examples: Sequence[Any]) -> Iterator[tuple[st
 
 
 def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Cuts or repeats the example, so that indices stay valid. Repeated floats are shaken, so that they do not tie."""
+    """Cuts or repeats the example, so that indices stay valid. Floats are shaken against ties, and offsets sorted."""
     if example.numel() == 0:
         return example.new_zeros(shape)
     tiled = example
@@ -88,7 +88,8 @@ def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     if example.is_floating_point() and any(new > old for new, old in zip(shape, example.shape, strict=True)):
         factors = 1 - torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu") / 8
         return (tiled * factors.to(example.device)).to(example.dtype)
-    return tiled
+    are_offsets = example.dim() == 1 and not example.is_floating_point() and not example.is_complex()
+    return tiled.sort().values if are_offsets and example.equal(example.sort().values) else tiled
 
 
 def type_of(port: Port) -> str:

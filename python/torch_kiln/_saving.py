@@ -90,14 +90,19 @@ def load(
     """
     if format in _REFUSED_FORMATS:
         raise UnsupportedOperatorError(f"the format {format} is refused: {_REFUSED_FORMATS[format]}")
-    content, extras = unwrapped(file_path)
+    content, extras = _unwrapped(file_path)
     module = _files.load(content, extra_files, **keywords)
     if extra_files is not None:
         extra_files.update(extras)
     return module
 
 
-def unwrapped(file: File | bytes) -> tuple[File | bytes, dict[str, str]]:
+def describe(file: File | bytes) -> dict[str, Any]:
+    """What a saved model holds, as plain data."""
+    return _files.describe(_unwrapped(file)[0])
+
+
+def _unwrapped(file: File | bytes) -> tuple[File | bytes, dict[str, str]]:
     """The .kiln file itself, with the extra files of the archive that it was in, if it was in one."""
     if isinstance(file, str | os.PathLike):
         if not Path(file).is_file():

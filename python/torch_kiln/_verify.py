@@ -15,7 +15,7 @@ from torch_kiln import _core
 from torch_kiln._compare import Tolerance, kind_of
 from torch_kiln._compile import SETTINGS, ordered_inputs
 from torch_kiln._diverge import Divergence, Search
-from torch_kiln._errors import Error, InputError, OutOfMemoryError
+from torch_kiln._errors import Error, IndexOutOfRangeError, InputError, ModelAssertionError
 from torch_kiln._format import local_keywords
 from torch_kiln._input import Input
 from torch_kiln._module import CompiledModule, model_of
@@ -25,6 +25,7 @@ from torch_kiln._trace import Tracer, gather_inputs
 
 # How a model refuses sizes or values that it was not written for.
 _REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError)
+_OUR_REFUSALS = (InputError, IndexOutOfRangeError, ModelAssertionError, torch.OutOfMemoryError)
 
 
 class MismatchError(Error, AssertionError):
@@ -113,9 +114,10 @@ class _Verifier:
         """Sizes that the caller did not give may be ones that the model, or a guard, refuses."""
         inputs = ", ".join(kind_of(each) for each in leaves if isinstance(each, torch.Tensor))
         outcomes = []
+        # Kiln goes first, since it survives a bad index, which ends PyTorch's use of a GPU.
         for name, function, refusals in (
+            ("Kiln", self._compiled, _OUR_REFUSALS),
             ("PyTorch", self._reference, _REFUSALS),
-            ("Kiln", self._compiled, (InputError, OutOfMemoryError, torch.OutOfMemoryError)),
         ):
             try:
                 outcomes.append(self._outcome(leaves, function, name == "Kiln"))
@@ -154,7 +156,7 @@ class _Verifier:
         outcome: dict[str, Any] = self._run(leaves, call, is_kiln)
         return outcome
 
-    def _compare(self, theirs: dict[str, Any], mine: dict[str, Any]) -> tuple[float, str]:
+    def _compare(self, mine: dict[str, Any], theirs: dict[str, Any]) -> tuple[float, str]:
         worst = 0.0
         for name, expected in theirs.items():
             error, problem = self._tolerance.compare(mine[name], expected)

@@ -84,6 +84,13 @@ def test_compile_takes_torchtrtcs_command_line(kiln, saved):
     assert kiln("verify out.kiln m.ts").count("agrees") == 3
 
 
+def test_a_spec_names_a_programs_usual_size_and_the_output_its_format(kiln, saved):
+    kiln("compile m.pt2 out.pt2 (5,4) (5) -d cpu")
+    assert json.loads(kiln("inspect out.pt2 --json"))["inputs"][0]["shape"][0]["usual"] == 5
+    CPU.compare(torch.export.load("out.pt2").module(), saved[1], [saved[2]])
+    assert "float32[3, 2]" in kiln("run out.pt2 x.npy ids.npy")
+
+
 def test_a_wrong_result_is_not_written(kiln):
     wrong = torch_kiln.decomposition(torch.ops.aten.sin)(torch.cos)
     try:

@@ -135,6 +135,14 @@ def test_sizes_that_the_model_refuses_are_skipped_and_indices_stay_valid():
     ]
 
 
+def test_offsets_stay_in_order_as_they_grow(target):
+    bags, inputs = torch.nn.EmbeddingBag(9, 2).to(target.device), (torch.randint(9, (6,)), torch.tensor([0, 2, 5]))
+    program = target.export(bags, inputs, dynamic_shapes=[{0: torch.export.Dim(name, min=3, max=20)} for name in "ab"])
+    *_, smallest, largest = verify(torch_kiln.dynamo.compile(program, **target.settings), program)
+    assert "Kiln refuses them" in smallest.note
+    assert largest.error < 1
+
+
 class Holder(torch.nn.Module):
     def __init__(self, function, held):
         super().__init__()

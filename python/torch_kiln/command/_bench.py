@@ -18,14 +18,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from torch_kiln._archives import is_pytorchs
 from torch_kiln._compare import kind_of
 from torch_kiln._compile import trace
 from torch_kiln._errors import InputError
-from torch_kiln._files import load
 from torch_kiln._measure import Function, allocator_peak, call_seconds, through_aoti
 from torch_kiln._module import CompiledModule
+from torch_kiln._saving import load
 from torch_kiln.command import _flags as flags
-from torch_kiln.command._models import Source, declare_inputs, example_arguments, input_paths, is_source, open_source
+from torch_kiln.command._models import Source, declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations, write_whole
 from torch_kiln.command.text import table
 
@@ -50,12 +51,16 @@ def _program(source: Source) -> ExportedProgram:
     return source.model if isinstance(source.model, ExportedProgram) else trace(source.model, source.inputs)
 
 
+def _unchecked(program: ExportedProgram) -> Any:
+    """The model itself would spend no time on checking its inputs."""
+    module: Any = program.module(check_guards=False)
+    module.validate_inputs = False
+    return module
+
+
 _PEERS: dict[str, Callable[[Source], Function]] = {
-    # The module of an exported program would otherwise spend time on checking its inputs.
-    "eager": lambda source: (
-        source.model.module(check_guards=False) if isinstance(source.model, ExportedProgram) else source.model
-    ),
-    "inductor": lambda source: torch.compile(_program(source).module(check_guards=False), dynamic=False),
+    "eager": lambda source: _unchecked(source.model) if isinstance(source.model, ExportedProgram) else source.model,
+    "inductor": lambda source: torch.compile(_unchecked(_program(source)), dynamic=False),
     "aoti": lambda source: through_aoti(_program(source)),
 }
 
@@ -89,7 +94,7 @@ def bench(options: argparse.Namespace) -> None:
     """Time a model, beside eager PyTorch, Inductor and AOTInductor."""
     check_destinations([options.output] if options.output else [], [options.model, *input_paths(options)])
     keywords = flags.keywords_of(options)
-    source = open_source(options.model, options.specs, keywords) if is_source(options.model) else None
+    source = open_source(options.model, options.specs, keywords) if is_pytorchs(options.model) else None
     if source is None and options.peers:
         raise InputError(f"{options.model} holds no model that PyTorch can run: for peers, name the file it came from")
     device = keywords["device"]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from torch_kiln._files import load, save
 from torch_kiln._module import CompiledModule
+from torch_kiln._saving import load, save
 from torch_kiln._verify import MismatchError, verify
 from torch_kiln.command import _flags as flags
 from torch_kiln.command._models import Source, declare_inputs, example_arguments, input_paths, open_source
@@ -24,7 +24,7 @@ def _declare_check(parser: argparse.ArgumentParser) -> None:
 def declare_compile(parser: argparse.ArgumentParser) -> None:
     """The arguments of `kiln compile`."""
     parser.add_argument("model", type=Path, help=_SOURCE_HELP)
-    parser.add_argument("output", type=Path, help="the .kiln file to write, or with .pt2 a program that holds one")
+    parser.add_argument("output", type=Path, help="the .kiln file to write, or a .pt2 or .ts file that holds one")
     _declare_check(parser)
     parser.add_argument("--no-threshold-check", "--no-check", action="store_true", help="do not compare with PyTorch")
     parser.add_argument("--check-method-support", action="store_true", help="only say if all can run in an engine")

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from torch_kiln import _core
+from torch_kiln._archives import is_pytorchs
 from torch_kiln._converters import load_converters
 from torch_kiln._errors import InputError
 from torch_kiln._explain import explain
-from torch_kiln._files import describe, load
 from torch_kiln._samples import type_of
+from torch_kiln._saving import describe, load
 from torch_kiln._selection import registry_name
 from torch_kiln.command import _flags as flags
-from torch_kiln.command._models import declare_inputs, example_arguments, input_paths, is_source, open_source
+from torch_kiln.command._models import declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations
 from torch_kiln.command.text import printable, table
 
@@ -32,9 +33,9 @@ def inspect(options: argparse.Namespace) -> None:
     """Say what a model takes and gives, and what runs in engines."""
     check_destinations([options.html] if options.html else [], [options.model, *input_paths(options)])
     keywords = flags.keywords_of(options)
-    if is_source(options.model) and options.json:
+    if is_pytorchs(options.model) and options.json:
         raise InputError(f"--json describes a .kiln file, and {options.model} is one of PyTorch's")
-    source = open_source(options.model, options.specs, keywords) if is_source(options.model) else None
+    source = open_source(options.model, options.specs, keywords) if is_pytorchs(options.model) else None
     if options.html:
         compiled = source.compile(dryrun=False) if source else load(options.model, **keywords)
         args, kwargs = example_arguments(compiled, source, options)

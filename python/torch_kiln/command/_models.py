@@ -15,6 +15,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from torch_kiln import _core
+from torch_kiln._archives import is_pytorchs
 from torch_kiln._compile import check_support, compile_module
 from torch_kiln._errors import FileError, InputError
 from torch_kiln._input import Input
@@ -41,12 +42,6 @@ def declare_inputs(parser: argparse.ArgumentParser) -> None:
 def input_paths(options: argparse.Namespace) -> list[Path]:
     """The files that `--input` names."""
     return [split_name(each)[1] for each in options.input]
-
-
-def is_source(path: Path) -> bool:
-    """Whether PyTorch wrote it. Whatever else it is, Kiln's own reader will say."""
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\3\4"
 
 
 @dataclasses.dataclass
@@ -109,7 +104,7 @@ def _load_program(path: Path) -> ExportedProgram:
 
 
 def _load(path: Path, device: torch.device) -> Any:
-    if not is_source(path):
+    if not is_pytorchs(path):
         raise FileError(f"{path} was written by neither torch.export.save nor torch.jit.save")
     try:
         with zipfile.ZipFile(path) as archive:

@@ -21,8 +21,10 @@ def check_destinations(outputs: Sequence[Path], inputs: Iterable[str | Path]) ->
     """Refuses, before any work, an output that cannot be written or that would replace another file of the command."""
     others = [Path(each) for each in inputs]
     for output in outputs:
-        if not output.parent.is_dir() or output.is_dir():
-            raise InputError(f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "no such folder"))
+        if not output.parent.is_dir():
+            raise InputError(f"cannot write {output}: no such folder")
+        if output.exists() and not output.is_file():
+            raise InputError(f"cannot write {output}: it is not a regular file")
         for other in others:
             if output.resolve() == other.resolve() or (output.exists() and other.exists() and output.samefile(other)):
                 raise InputError(f"the output {output} would replace {other}, which this command also uses")
