@@ -118,7 +118,7 @@ void bind_files(nb::module_& module) {
   module.def("write_file", [](const nb::bytes& path, const nb::bytes& content) {
     format::write_atomically(std::string(chars_of(path)), [&](const format::Sink& sink) { sink(chars_of(content)); });
   });
-  module.def("host_bytes", [](int64_t bytes) { return as_tensor(allocate_host(bytes), bytes); });
+  module.def("host_bytes", [](int64_t bytes) { return as_tensor(allocate_resident(bytes), bytes); });
 }
 
 }  // namespace kiln::python

@@ -101,6 +101,7 @@ class Argument:
     name: str
     position: int  # Negative if it is passed by name alone.
     structure: pytree.TreeSpec
+    by_name: bool  # Whether the example call passed it so.
 
 
 @dataclasses.dataclass

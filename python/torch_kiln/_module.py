@@ -79,10 +79,10 @@ class CompiledModule(torch.nn.Module):
         args, kwargs = [], {}
         for each in variant.arguments:
             value = each.structure.unflatten([next(values) for _ in range(each.structure.num_leaves)])
-            if each.position == len(args) and not kwargs:
-                args.append(value)
-            else:
+            if each.by_name:
                 kwargs[each.name] = value
+            else:
+                args.append(value)
         return tuple(args), kwargs
 
     def __getstate__(self) -> dict[str, Any]:

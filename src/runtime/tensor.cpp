@@ -8,10 +8,15 @@
 #include "support/error.h"
 
 namespace kiln {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kPage = 4096;
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+}  // namespace
 
 std::shared_ptr<std::byte> allocate_host(int64_t bytes) {
-  constexpr int64_t kCacheLine = 64;
-  constexpr int64_t kHugePage = int64_t{2} << 20;
   void* address = nullptr;
   if (posix_memalign(&address, bytes < kHugePage ? kCacheLine : kHugePage, bytes) != 0) {
     fail(Fault::OutOfMemory, "out of memory: cannot allocate {} bytes on the CPU", bytes);
@@ -19,6 +24,13 @@ std::shared_ptr<std::byte> allocate_host(int64_t bytes) {
   // Small pages take longer to fault in than to fill.
   if (bytes >= kHugePage) madvise(address, bytes, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(address), std::free};
+}
+
+std::shared_ptr<std::byte> allocate_resident(int64_t bytes) {
+  std::shared_ptr<std::byte> memory = allocate_host(bytes);
+#pragma omp parallel for if (bytes >= kHugePage)
+  for (int64_t offset = 0; offset < bytes; offset += kPage) memory.get()[offset] = {};
+  return memory;
 }
 
 std::vector<int64_t> dense_strides(std::span<const int64_t> shape, std::span<const int> order) {

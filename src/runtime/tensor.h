@@ -21,6 +21,8 @@ struct OwnedTensor {
 
 // Aligned to a cache line.
 std::shared_ptr<std::byte> allocate_host(int64_t bytes);
+// The same, with its pages faulted in by all threads. That takes longer than filling them does.
+std::shared_ptr<std::byte> allocate_resident(int64_t bytes);
 // For a tensor that is dense in this order of its dimensions, or else row-major.
 std::vector<int64_t> dense_strides(std::span<const int64_t> shape, std::span<const int> order = {});
 
