@@ -22,8 +22,8 @@ from benchmarks.catalog import build
 from benchmarks.contenders import Function, Inputs
 from benchmarks.worker import INPUT_SETS, median_microseconds
 from benchmarks.workloads import WORKLOADS, place
-from torch_kiln._refit import refit_module_weights
 from torch_kiln.command.text import table
+from torch_kiln.dynamo import refit_module_weights
 
 
 def timed(device: str, work: Callable[[], Any]) -> tuple[Any, str]:
@@ -40,9 +40,9 @@ def load_and_call(path: Path, device: str, inputs_file: Path) -> dict[str, str]:
     """Runs in a process that has started CUDA and done nothing else. Its result replaces the inputs."""
     inputs = torch.load(inputs_file, map_location=device)
     with tempfile.TemporaryDirectory() as cache:
-        module, load = timed(
-            device, lambda: torch_kiln.load(path, **{"engine_cache_dir": cache} if device == "cuda" else {})
-        )
+        # The CPU always rebuilds, through the user's cache. A GPU must leave an empty one empty.
+        settings: dict[str, Any] = {"engine_cache_dir": cache} if device == "cuda" else {}
+        module, load = timed(device, lambda: torch_kiln.load(path, **settings))
         compiled_kernels = len(list(Path(cache).rglob("*.kernel")))
     if compiled_kernels:
         raise RuntimeError(f"loading compiled {compiled_kernels} kernels")

@@ -17,6 +17,6 @@ install(DIRECTORY src/aten src/network src/shape src/support "${FMT_INCLUDE}/fmt
         DESTINATION ${builder} FILES_MATCHING PATTERN "*.h")
 install(FILES src/convert/registry.h DESTINATION ${builder}/convert)
 
-install(EXPORT kiln NAMESPACE kiln:: FILE kiln-config.cmake DESTINATION ${prefix}lib/cmake/kiln)
-write_basic_package_version_file(kiln-config-version.cmake COMPATIBILITY SameMinorVersion)
-install(FILES "${PROJECT_BINARY_DIR}/kiln-config-version.cmake" DESTINATION ${prefix}lib/cmake/kiln)
+install(EXPORT kiln NAMESPACE kiln:: FILE kilnConfig.cmake DESTINATION ${prefix}lib/cmake/kiln)
+write_basic_package_version_file(kilnConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES "${PROJECT_BINARY_DIR}/kilnConfigVersion.cmake" DESTINATION ${prefix}lib/cmake/kiln)

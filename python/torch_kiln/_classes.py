@@ -45,7 +45,8 @@ def latest_named(name: str, kinds: Iterable[Any]) -> Any:
 
 def subclasses(base: type) -> Iterator[Any]:
     """All that this process has defined."""
-    for kind in type.__subclasses__(base):
+    direct: list[type] = type.__subclasses__(base)
+    for kind in direct:
         yield kind
         yield from subclasses(kind)
 
@@ -55,9 +56,10 @@ def named_tuple(name: str, fields: list[str]) -> Any:
     known = (kind for kind in subclasses(tuple) if getattr(kind, "_fields", None) == tuple(fields))
     if found := latest_named(name, known):
         return found
-    base: Any = collections.namedtuple("Fields", [f"field_{i}" for i in range(len(fields))])  # type: ignore[misc]
+    own_names = [f"field_{i}" for i in range(len(fields))]
+    base: Any = collections.namedtuple("Fields", own_names)  # type: ignore[misc]
     module, _, short = name.rpartition(".")
-    members = {field: getattr(base, own) for field, own in zip(fields, base._fields, strict=True) if field[:1] != "_"}
+    members = {field: getattr(base, own) for field, own in zip(fields, own_names, strict=True) if field[:1] != "_"}
 
     def described(self: Any) -> str:
         return f"{short}({', '.join(f'{field}={value!r}' for field, value in self._asdict().items())})"

@@ -44,7 +44,6 @@ def _run(file: torch.Tensor, inputs: list[torch.Tensor], integers: list[int], _o
     ]
 
 
-@torch.library.register_fake("kiln::run", lib=_library)
 def _fake_run(
     _file: torch.Tensor, inputs: list[torch.Tensor], _integers: list[int], outputs: str
 ) -> list[torch.Tensor]:
@@ -58,6 +57,9 @@ def _fake_run(
         )
         for port in json.loads(outputs)
     ]
+
+
+torch.library.register_fake("kiln::run", _fake_run, lib=_library)
 
 
 def _varying(ports: list[dict[str, Any]]) -> list[dict[str, Any]]:

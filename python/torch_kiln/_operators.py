@@ -26,10 +26,11 @@ _HIGHER_ORDER = {
     *("cond", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention", "out_dtype"),
     *("auto_functionalized", "auto_functionalized_v2", "wrap_with_autocast", "wrap_with_set_grad_enabled"),
 }
-# PyTorch's own operators that reach files, the console or other processes, or that are the TorchScript interpreter's.
+# PyTorch's own operators that reach files, the console, other processes or global settings.
 _INPUT_AND_OUTPUT = (
     *("aten.from_file.", "aten.save.", "aten._print.", "aten.warn.", "aten.dist_backward.", "aten.get_gradients."),
     *("prim.", "debugprims.", "profiler.", "inductor.", "kiln.run.", "static_runtime.", "streams.", "symm_mem."),
+    *("aten.manual_seed.", "aten.set_grad_enabled.", "cuda.", "debug_mode_ops.", "_test.", "_inductor_test."),
     *("c10d", "_c10d", "_dtensor.", "device_mesh.", "fsdp.", "image.", "video_reader.", "torchcodec_ns."),
 )
 

@@ -54,6 +54,7 @@ def refit_module_weights(
 def _tensors_of(source: Any, model: Model) -> Tensors:
     if isinstance(source, Mapping):
         return source
+    tensors: dict[str, Any]
     if isinstance(source, ExportedProgram):
         tensors = {name: each for name, each in source.constants.items() if name in model.names} | source.state_dict
     elif isinstance(source, torch.nn.Module):

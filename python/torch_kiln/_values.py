@@ -177,10 +177,9 @@ class Decoder:
     def _host_tensor(self, fields: dict[str, Any]) -> torch.Tensor:
         dtype, shape = fields["dtype"], fields["shape"]
         if "indices" in fields:
-            sparse = torch.sparse_coo_tensor(
-                fields["indices"].cpu(), fields["values"].cpu(), shape, device="cpu", check_invariants=True
-            )
-            return sparse.coalesce().to_sparse(layout=fields["layout"], blocksize=fields["block"])
+            with torch.sparse.check_sparse_tensor_invariants():
+                sparse = torch.sparse_coo_tensor(fields["indices"].cpu(), fields["values"].cpu(), shape, device="cpu")
+                return sparse.coalesce().to_sparse(layout=fields["layout"], blocksize=fields["block"])
         if "name" not in fields:
             return torch.empty(shape, dtype=dtype, device="meta")
         flat = self._file.tensor_bytes(fields["name"])

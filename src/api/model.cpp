@@ -51,7 +51,9 @@ struct Model::Context::State {
       tensor.memory = memory;
       tensor.device = device;
     }
-    const runtime::Arena empty([backend = model->backend](int64_t bytes) { return backend->allocate(bytes); }, false);
+    // A caller's graph may hold an address, so an arena that grows keeps what it had.
+    const runtime::Arena empty([this](int64_t bytes) { return held.emplace_back(model->backend->allocate(bytes)); },
+                               false);
     for (const Contents::Variant& variant : model->variants) {
       Frame& frame = frames.emplace_back(
           Frame{std::vector<TensorView>(variant.slots), {static_cast<size_t>(variant.slots), {.arena = empty}}});
@@ -122,6 +124,7 @@ struct Model::Context::State {
   std::shared_ptr<const Contents> model;
   Device device;
   std::vector<OwnedTensor> state = model->state;
+  std::vector<runtime::Memory> held;
   std::vector<Frame> frames;  // One for each variant.
   std::vector<int64_t> chosen_sizes;
   int chosen = 0;

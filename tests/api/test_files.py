@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import io
 import pickle
+import re
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -163,6 +165,29 @@ def test_control_flow_and_guards_in_pytorch_come_back():
         loaded(torch.ones(9))
 
 
+@torch.library.custom_op("test_files::bump", mutates_args=("x",))
+def bump(x: torch.Tensor, by: float) -> None:
+    x.add_(by)
+
+
+def test_operators_and_tensors_that_only_pytorch_has_come_back():
+    class Unusual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("edges", torch.eye(4).roll(1, 0).to_sparse())
+            self.register_buffer("scale", torch.rand(4).to(torch.float8_e4m3fn))
+            self.register_buffer("nothing", torch.zeros(0, 4))
+
+        def forward(self, x):
+            bump(x, 2.0)
+            return torch.cat([torch.sparse.mm(self.edges, x) * self.scale.float(), self.nothing])
+
+    model = Unusual()
+    with torch.inference_mode():
+        loaded = reloaded(CPU.compile(model, *runs(4), require_full_compilation=False), CPU)
+    CPU.compare(loaded, model, runs(4))
+
+
 def test_a_file_runs_on_every_target(target, tmp_path):
     model = Counter()
     compiled = target.compile(model, *runs(5), dynamic_shapes=ROWS)
@@ -268,3 +293,13 @@ def test_the_loading_process_gives_custom_kernels(target):
     with pytest.raises(torch_kiln.UnsupportedOperatorError, match=r'custom kernel "negate".* in `kernels`'):
         reloaded(compiled, target, trust_binaries=False, kernels=[KERNEL + " "])
     target.compare(reloaded(compiled, target, trust_binaries=False, kernels=[KERNEL]), torch.neg, runs(2))
+
+
+@pytest.mark.filterwarnings("ignore:Kiln is compiling for the CPU")
+def test_the_example_in_the_docs_runs(monkeypatch, tmp_path):
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/files.md").read_text(), re.DOTALL
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert describe("model.kiln")["version"] == 1

@@ -7,7 +7,7 @@ from torch import nn
 
 import torch_kiln
 from harness import CPU, assert_same
-from torch_kiln._refit import refit_module_weights
+from torch_kiln.dynamo import refit_module_weights
 
 
 class Network(nn.Module):
@@ -27,7 +27,7 @@ class Network(nn.Module):
 
     def forward(self, x):
         self.calls.add_(1)
-        x = self.norm(self.convolution(x)) + self.shift[self.order]
+        x = self.norm(self.convolution(x)) + self.shift.to(x.device)[self.order]
         return torch.fft.irfft(torch.fft.rfft(self.query(x) * self.key(x)) * self.filter) + self.tied(x) + self.calls
 
 
