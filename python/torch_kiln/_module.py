@@ -11,6 +11,8 @@ from torch_kiln._errors import InputError
 from torch_kiln._link import Linked
 from torch_kiln._model import Model, Slot
 
+_is_jit_tracing = torch._C._is_tracing
+
 
 class CompiledModule(torch.nn.Module):
     """Takes and returns what the model does. The buffers that the model writes to are its buffers too."""
@@ -30,6 +32,10 @@ class CompiledModule(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model."""
+        if _is_jit_tracing():
+            from torch_kiln._archives import as_one_operator
+
+            return as_one_operator(self)(*args, **kwargs)
         return self._run(args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,6 +45,7 @@ class CompiledModule(torch.nn.Module):
             or self._forward_pre_hooks
             or torch_module._global_forward_hooks
             or torch_module._global_forward_pre_hooks
+            or _is_jit_tracing()
         ):
             return super().__call__(*args, **kwargs)
         return self._run(args, kwargs)

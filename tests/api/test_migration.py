@@ -233,6 +233,13 @@ def test_pytorchs_own_savers(compiled, model, x, tmp_path):
         torch_kiln.load((tmp_path / "m.pt").read_bytes()[:-100])
 
 
+def test_a_compiled_module_can_be_traced_inside_another(compiled, model, x, tmp_path):
+    torch.jit.save(torch.jit.trace(torch.nn.Sequential(compiled, torch.nn.ReLU()), x), tmp_path / "m.ts")
+    other = torch.randn(5, 4)
+    assert_same(torch.jit.load(tmp_path / "m.ts")(other), model(other).relu())
+    assert_same(torch.jit.trace(compiled, x)(other), model(other))
+
+
 def test_serialized_engines(model, x, tmp_path):
     engine = torch_kiln.convert_method_to_trt_engine(model, "forward", inputs=[x], device="cpu")
     module = runtime.TorchTensorRTModule(engine, ["input"], ["output"], name="small")
