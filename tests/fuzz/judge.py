@@ -13,8 +13,6 @@ from fuzz.programs import Rule, memory_of
 # An inexact value may be this many times as far from eager's as eager's moves when its roundings are disturbed.
 _SPREADS = 3
 _DISTURBED_RUNS = 24
-# Export ties some sizes to the example's, and Kiln rightly refuses the others. The group is the program's position.
-_REFUSAL = re.compile(r"(?=.*(?:traced under|exported for|built for|must equal|must have the form)).*?inputs_(\d+)_")
 
 
 class Verdict(NamedTuple):
@@ -41,6 +39,10 @@ class Batch(torch.nn.Module):
                 if not leaf.is_input:
                     held.register_buffer(leaf.name, leaf.make({}))
 
+    def inputs(self, chosen, device):
+        pairs = zip(self.programs, chosen, strict=True)
+        return [[leaf.make(sizes).to(device) for leaf in _inputs(program)] for program, sizes in pairs]
+
     def leaves(self, position, inputs):
         given, held = iter(inputs), self.held[position]
         return {x.name: next(given) if x.is_input else getattr(held, x.name) for x in self.programs[position].leaves}
@@ -54,7 +56,7 @@ def _inputs(program):
 
 
 def _export(batch, device):
-    example = [[leaf.make(program.runs[0]).to(device) for leaf in _inputs(program)] for program in batch.programs]
+    example = batch.inputs([program.runs[0] for program in batch.programs], device)
     shapes = [
         [[Dim.AUTO if isinstance(size, str) else Dim.STATIC for size in leaf.shape] for leaf in _inputs(program)]
         for program in batch.programs
@@ -66,16 +68,12 @@ def _export(batch, device):
         raise UntraceableError(str(error)) from error
 
 
-def _disturb(tensor, units, source):
-    """Moves each element by about this many units in its last place."""
-    return tensor * (
-        1
-        + torch.finfo(tensor.dtype).eps * units * (torch.randint(2, tensor.shape, generator=source) * 2.0 - 1).double()
-    )
+def _signs(tensor, source):
+    return torch.randint(2, tensor.shape, generator=source).double() * 2 - 1
 
 
 def _disturbed_results(program, run, source):
-    """As if each inexact statement had seen operands one unit off, and had rounded the other way."""
+    """Runs each inexact statement in float64, on operands that are one unit off, and rounds it either way."""
     values = program.make_leaves(run.sizes)
     for statement in program.statements:
         if statement.name not in run.inexact:
@@ -83,17 +81,17 @@ def _disturbed_results(program, run, source):
             continue
         seen = dict(values)
         for name in statement.reads if statement.rule & (Rule.SUMS | Rule.ROUNDS) else ():
-            if seen[name].is_floating_point():
-                seen[name] = _disturb(seen[name], 1, source).to(seen[name].dtype)
-        result = values[statement.name] = statement.evaluate(seen)
-        if memory_of(result) in (memory_of(seen[name]) for name in statement.reads):
+            if (x := values[name]).is_floating_point():
+                seen[name] = x.double() * (1 + torch.finfo(x.dtype).eps * _signs(x, source))
+        result = values[statement.name] = statement.evaluate(seen).to(run.values[statement.name].dtype)
+        if memory_of(result) in (memory_of(values[name]) for name in statement.reads):
             continue
         own, wide = torch.finfo(result.dtype), torch.finfo(torch.promote_types(result.dtype, torch.float32))
         # A sum's error grows with the root of its length, and a function such as 1 + erf(x) cancels against 1.
         terms = max(seen[name].numel() for name in statement.reads) if Rule.SUMS in statement.rule else 0
         error = result.double().abs() * (own.eps + wide.eps * math.sqrt(terms)) + own.smallest_normal * own.eps
         error += wide.eps * (Rule.ROUNDS in statement.rule)
-        result.copy_(result + error * (torch.randint(2, result.shape, generator=source) * 2 - 1))
+        result.copy_(result + error * _signs(result, source))
     return [values[name] for name in program.outputs]
 
 
@@ -124,10 +122,7 @@ def mismatch(program, run, results, leaves):
 
 
 def _call(compiled, batch, target, chosen):
-    inputs = [
-        [leaf.make(sizes).to(target.device) for leaf in _inputs(program)]
-        for program, sizes in zip(batch.programs, chosen, strict=True)
-    ]
+    inputs = batch.inputs(chosen, target.device)
     leaves = [batch.leaves(i, each) for i, each in enumerate(inputs)]
     for program, own in zip(batch.programs, leaves, strict=True):
         for leaf in program.leaves:
@@ -137,6 +132,20 @@ def _call(compiled, batch, target, chosen):
         ([x.to("cpu", copy=True) for x in results], {name: x.to("cpu", copy=True) for name, x in own.items()})
         for results, own in zip(compiled(inputs), leaves, strict=True)
     ]
+
+
+def _rightly_refused(message, exported, chosen, inputs):
+    """Which program has sizes that export has ruled out. It also records shapes as if no size were 0 or 1."""
+    named = re.search(r"inputs_(\d+)_", message)
+    if named is None:
+        return None
+    if "traced under" in message or min(chosen[int(named[1])].values(), default=2) < 2:
+        return int(named[1])
+    try:
+        exported.module()(inputs)
+    except (AssertionError, RuntimeError):
+        return int(named[1])
+    return None
 
 
 def compare(programs, target):
@@ -152,10 +161,10 @@ def compare(programs, target):
         try:
             outcomes = _call(compiled, batch, target, chosen)
         except torch_kiln.InputError as error:
-            refusal = _REFUSAL.match(str(error))
-            if not (first and refusal and waiting[int(refusal[1])]):
+            refused = _rightly_refused(str(error), exported, chosen, batch.inputs(chosen, target.device))
+            if first is None or refused is None or not waiting[refused]:
                 raise
-            waiting[int(refusal[1])].pop(0)
+            waiting[refused].pop(0)
             continue
         first = first or outcomes
         for i, program in enumerate(programs):

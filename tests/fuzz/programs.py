@@ -61,6 +61,8 @@ class Leaf:
     def _draw(self, shape, bound, source):
         whole = functools.partial(torch.randint, size=shape, generator=source)
         if self.fill == "indices":
+            if bound == 0 and 0 not in shape:
+                raise InvalidError("no index is in range")
             return whole(0, max(bound, 1))
         if self.fill == "offsets":
             return whole(0, bound + 1).sort().values * (torch.arange(shape[0]) > 0)
