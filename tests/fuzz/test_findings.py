@@ -1,0 +1,40 @@
+"""Each fault that the hunt has found, in its least form."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_arithmetic_on_positions_passes_32_bits(target, dynamic):
+    def model(x):
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+        mixed = rows[:, None] * 16_000_001 - columns * 15_999_997
+        return (
+            x * (mixed > 5),
+            x + mixed.clamp(-3, 3),
+            x.gather(1, mixed.clamp(0, 2)),
+            (x * (mixed == 2**32 + 4)).cumsum(1),
+        )
+
+    runs = [[torch.randint(1, 9, size).float()] for size in [(300, 8), (4, 3), (5, 400)]]
+    target.check(model, *runs[: 3 if dynamic else 1], dynamic_shapes=[[Dim.DYNAMIC] * 2] if dynamic else None)
+
+
+def test_a_long_chain_of_reductions_in_one_kernel(target):
+    def model(x):
+        for _ in range(40):
+            x = (x - x.amax(1, keepdim=True)).abs()
+        return x
+
+    target.check(model, [torch.randint(9, (3, 8)).float()])
+
+
+@pytest.mark.parametrize("between", [lambda x: x, torch.neg], ids=["views alone", "with work between"])
+def test_a_long_chain_of_reshaped_transposes(target, between):
+    def model(x):
+        for step in range(40):
+            x = between(x.t().reshape((10, 21) if step % 2 else (14, 15)))
+        return x + 1
+
+    target.check(model, [torch.arange(210).view(6, 35)])
