@@ -50,7 +50,7 @@ Interval atom_range(Kind kind, Interval a, Interval b) {
       return quotient_range(a, b);
     case Kind::Mod:
       if (b.lo < 0) return {};
-      return {0, std::min(std::max<int64_t>(b.hi - 1, 0), a.lo >= 0 ? a.hi : INT64_MAX)};
+      return {0, std::min(std::max<int64_t>(b.hi, 1) - 1, a.lo >= 0 ? a.hi : INT64_MAX)};
     case Kind::Min:
       return {std::min(a.lo, b.lo), std::min(a.hi, b.hi)};
     case Kind::Max:
@@ -98,7 +98,7 @@ Sym intern_or_fold(SymNode node) {
 
 Sym variable(Kind kind, int id, Sym bound) {
   const int64_t most = bound.range().hi;
-  const Interval range{0, most == INT64_MAX ? most : std::max<int64_t>(most - 1, 0)};
+  const Interval range{0, most == INT64_MAX ? most : std::max<int64_t>(most, 1) - 1};
   return intern_or_fold({.kind = kind, .value = id, .operands = {bound}, .range = range, .varies = true});
 }
 
@@ -118,14 +118,15 @@ bool lower_term(const polynomial::Term& a, const polynomial::Term& b) {
 }
 
 std::optional<polynomial::Term> divide_term(const polynomial::Term& a, const polynomial::Term& b) {
-  if (a.coefficient % b.coefficient != 0) return std::nullopt;
+  if (apply(Kind::Mod, a.coefficient, b.coefficient) != 0) return std::nullopt;
   auto factors = polynomial::factors_of(a.monomial);
   for (const Sym factor : polynomial::factors_of(b.monomial)) {
     const auto found = std::ranges::find(factors, factor);
     if (found == factors.end()) return std::nullopt;
     factors.erase(found);
   }
-  return polynomial::Term{a.coefficient / b.coefficient, polynomial::monomial(std::move(factors))};
+  return polynomial::Term{checked(static_cast<__int128>(a.coefficient) / b.coefficient),
+                          polynomial::monomial(std::move(factors))};
 }
 
 Sym add_terms(Sym a, Sym b) { return polynomial::sum(concatenated(polynomial::terms_of(a), polynomial::terms_of(b))); }

@@ -9,7 +9,15 @@ namespace kiln {
 namespace {
 
 TEST(DamagedSpec, IsReadAsARangeOrRefusedInOneLine) {
-  const std::vector<std::string> pieces{"(", ")", "[", "]", ";", ",", "@", "%", " ", "\n", "-", "0", "7", "f16", "nhwc", "9223372036854775807", "\xff", std::string(1, '\0')};
+  const std::vector<std::string> pieces{"(",    ")",
+                                        "[",    "]",
+                                        ";",    ",",
+                                        "@",    "%",
+                                        " ",    "\n",
+                                        "-",    "0",
+                                        "7",    "f16",
+                                        "nhwc", "9223372036854775807",
+                                        "\xff", std::string(1, '\0')};
   const char* wanted = std::getenv("KILN_DAMAGED_FILES");
   int accepted = 0;
   for (int seed = 0; seed < (wanted != nullptr ? std::stoi(wanted) : 20'000); ++seed) {

@@ -140,6 +140,12 @@ TEST(SymProperty, TheHostComputesWhatAnExpressionMeans) {
   });
 }
 
+TEST(SymProperty, TheLeastIntegerOverflowsWithAnError) {
+  const Sym size = Sym::size("size", {0, 64}, 4);
+  EXPECT_THROW(size * INT64_MIN / (64 - size), Error);
+  EXPECT_EQ(Sym::axis(0, INT64_MIN), 0);
+}
+
 TEST(MemoryProperty, LiveBuffersHaveSlotsOfTheirOwnThatHoldThem) {
   for_each_world(300, [](World& world) {
     MemoryPlanner planner(true);

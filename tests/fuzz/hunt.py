@@ -6,6 +6,7 @@ import collections
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import sys
 import time
 import warnings
@@ -16,7 +17,8 @@ def parse():
     parser.add_argument("--target", choices=["cpu", "simulator", "cuda"], default="cpu")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--programs", type=int, default=1000)
-    parser.add_argument("--together", type=int, default=12, help="programs in one engine")
+    parser.add_argument("--containing", default="", metavar="TEXT", help="skip programs without it, such as softmax")
+    parser.add_argument("--together", type=int, default=12, help="seeds for each engine")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=float, default=1e6, help="stop after this long, with the count so far")
     parser.add_argument("--shrink", type=int, nargs="+", metavar="SEED", help="show the least part of each that fails")
@@ -36,10 +38,12 @@ def load(target):
     return generate, lambda programs: judge(programs, TARGETS[target])
 
 
-def work(target, pipe):
-    generate, judge = load(target)
+def work(options, pipe):
+    generate, judge = load(options.target)
     while seeds := pipe.recv():
-        pipe.send([tuple(verdict) for verdict in judge([generate(seed) for seed in seeds])])
+        programs = {seed: program for seed in seeds if options.containing in str(program := generate(seed))}
+        verdicts = judge(list(programs.values())) if programs else []
+        pipe.send([(seed, *verdict) for seed, verdict in zip(programs, verdicts, strict=True)])
 
 
 def show_shrunk(options):
@@ -55,7 +59,7 @@ def show_shrunk(options):
 
 
 class Hunt:
-    """Hands out seeds. A worker that crashes, or that has found a fault, is replaced: a GPU's errors are sticky."""
+    """Hands out seeds. A worker that crashes is replaced, and so is one that raises on a GPU, where errors stick."""
 
     def __init__(self, options):
         self.options = options
@@ -68,9 +72,7 @@ class Hunt:
 
     def start_worker(self):
         ours, theirs = multiprocessing.Pipe()
-        worker = multiprocessing.get_context("spawn").Process(
-            target=work, args=(self.options.target, theirs), daemon=True
-        )
+        worker = multiprocessing.get_context("spawn").Process(target=work, args=(self.options, theirs), daemon=True)
         worker.start()
         theirs.close()
         self.assign(ours, worker)
@@ -86,14 +88,13 @@ class Hunt:
         try:
             verdicts = pipe.recv()
         except (EOFError, ConnectionError):
-            verdicts = None
-        for seed, (kind, detail) in zip(
-            seeds, verdicts or [("crashed", "or another in its engine did")] * len(seeds), strict=True
-        ):
+            verdicts = [(seed, "crashed", "or another in its engine did") for seed in seeds]
+        for seed, kind, detail in verdicts:
             self.counts[kind] += 1
             if kind != "right":
                 print(f"seed {seed} {kind}: {detail.strip()[:400]}", flush=True)
-        if verdicts and not any(kind == "raised" and self.options.target == "cuda" for kind, _ in verdicts):
+        fatal = {"crashed", "raised"} if self.options.target == "cuda" else {"crashed"}
+        if fatal.isdisjoint(kind for _, kind, _ in verdicts):
             self.assign(pipe, worker)
         else:
             worker.kill()
@@ -113,6 +114,7 @@ def main():
     options = parse()
     if options.shrink:
         return show_shrunk(options)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     hunt = Hunt(options)
     try:
         hunt.run()

@@ -35,6 +35,7 @@ def unary(d, x=None):
     exact = ["{}.relu()", "-{}", "{}.abs()", "{}.clamp(-2, 3)", "{} * 2", "{} + 1", "1 - {}", "{} * 0.5", "~{}"]
     jumps = ["{} > 0", "{} == 1", "{}.floor()", "{}.sign()", "{} % 3", "{} // 2", "{}.isnan()", "{}.logical_not()"]
     smooth = ["{}.tanh()", "{}.sigmoid()", "F.gelu({})", "F.silu({})", "{}.exp()", "{}.sin()", "{} / 3", "F.elu({})"]
+    smooth.append("0.5 * {0} * (1 + (0.8 * ({0} + 0.04 * {0} * {0} * {0})).tanh())")
     forms, rule = d.choices([(exact, Rule.EXACT), (jumps, Rule.JUMPS | Rule.TAME), (smooth, Rule.ROUNDS)], [5, 2, 2])[0]
     return d.let(d.choice(forms).format(x), rule)
 
@@ -265,7 +266,11 @@ def matmul(d):
     else:
         batch = [size if d.chance(0.8) else 1 for size in x.shape[d.randint(0, 1) : -2]]
         code = f"{x} @ {d.like([*batch, x.shape[-1], d.size()], x.dtype, broadcasts=False)}"
-    epilogue(d, d.let(code, Rule.SUMS))
+    y = d.let(code, Rule.SUMS)
+    if y.rank > 1 and d.chance(0.15):
+        count = [d.size(0)]
+        y = d.let(f"{y}[..., {indices(d, count, y, -2)}, {indices(d, count, y, -1)}]")
+    epilogue(d, y)
 
 
 def images(d):
@@ -312,7 +317,21 @@ def pool(d):
         d.let(d.choice([f"F.avg_pool{options}", adaptive]), Rule.SUMS | Rule.ROUNDS)
 
 
-@step(1.5)
+def written_out(d, q, k, v, mask):
+    """It is one statement, since its scores are not finite on the way."""
+    scores = d.choice([f"({q} @ {k}.mT / 4)", f"({q} * 0.125 @ {k}.mT)", f"({q} @ {k}.mT * 0.3)"])
+    hidden = d.choice(["-torch.inf", -1e4, torch.finfo(q.dtype).min])
+    if mask and mask.dtype == torch.bool:
+        scores = d.choice([f"{scores}.masked_fill({mask}, {hidden})", f"torch.where({mask}, {scores}, {hidden})"])
+    elif mask:
+        scores = f"({scores} + {mask})"
+    if d.chance(0.4):
+        future = f"torch.ones({q.size(2)}, {k.size(2)}, dtype=torch.bool, device={q}.device).triu(1)"
+        scores = f"{scores}.masked_fill({future}, {hidden})"
+    return f"{scores}.softmax(-1) @ {v}"
+
+
+@step(2.5)
 def attend(d):
     dtype, depth, heads = d.choice(FLOATS), d.choice([8, 16, 64, 64, 128, 5]), d.choice([1, 2])
     batch, queries, keys, shared = d.choice([*d.symbols, 1, 2]), d.size(), d.size(), d.choice([1, 1, 2])
@@ -321,6 +340,9 @@ def attend(d):
     k, v = (d.leaf([batch, heads, keys, depth], dtype, "real", weight=0.1) for _ in range(2))
     kind = d.choice([None, None, torch.bool, dtype])
     mask = kind and d.like([batch, 1, queries, keys], kind)
+    if shared == 1 and d.chance(0.6):
+        d.let(written_out(d, q, k, v, mask), Rule.SUMS | Rule.ROUNDS)
+        return
     options = f"{mask}, is_causal={not mask and d.chance(0.5)}, enable_gqa={shared > 1}"
     d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {options})", Rule.SUMS | Rule.ROUNDS)
 
