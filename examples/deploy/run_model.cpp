@@ -28,7 +28,7 @@ Numbers read_line(std::istream& file) {
 }
 
 size_t bytes_in(std::span<const int64_t> shape, kiln::DType type) {
-  return std::accumulate(shape.begin(), shape.end(), kiln::element_bytes(type), std::multiplies());
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()) * kiln::element_bytes(type);
 }
 
 void write_tensor(const std::string& path, const kiln::TensorView& tensor, Device& device) {

@@ -18,7 +18,7 @@ constexpr uint64_t kPrime5 = 0x27d4eb2f165667c5;
 template <class Word>
 uint64_t take(std::string_view& bytes) {
   Word word = 0;
-  std::memcpy(&word, bytes.data(), sizeof(word));
+  std::memcpy(&word, &bytes.front(), sizeof(word));
   bytes.remove_prefix(sizeof(word));
   return word;
 }

@@ -10,6 +10,28 @@ namespace {
 
 using Kind = Sym::Kind;
 
+// Raises if the expression has a loop variable that is not one of the shape's, or reads more index tensors than these.
+void expect_variables(Sym expression, const Shape& shape, size_t indices) {
+  const Coordinates axes = axes_of(shape);
+  for (const Sym leaf : leaves(expression)) {
+    const bool known = leaf->kind == Kind::Axis ? contains(axes, leaf)
+                                                : leaf->kind != Kind::Data || std::cmp_less(leaf->value, indices);
+    if (!known) fail(Fault::Input, "{} is no variable of a node of shape [{}]", leaf, join(shape));
+  }
+}
+
+// Bounds are proved on the assumption that no index is divided by a size of 0. This is that condition.
+Sym has_divisors(Sym expression) {
+  if (!expression.varies()) return 1;
+  Sym condition = 1;
+  if (expression->kind == Kind::Div || expression->kind == Kind::Mod) {
+    const Sym divisor = expression->operands[1];
+    if (!divisor.varies() && divisor.range().lo == 0) condition = divisor > 0;
+  }
+  for (const Sym operand : expression->operands) condition = condition & has_divisors(operand);
+  return condition;
+}
+
 // Whether each element lies in [0, bound), provided that the bound is positive.
 bool is_below(Value indices, Sym bound) {
   while (indices->is<op::View>() && indices->as<op::View>()->valid == 1) indices = indices->operands[0];
@@ -44,7 +66,8 @@ class Accesses {
     for (Value& index : indices) index = net_.broadcast(index, domain_);
     for (const Sym expression : concatenated(coordinates, {valid_})) {
       expect_variables(expression, domain_, indices.size());
-      confine_parts(expression, indices);
+      confine_indices(expression, indices);
+      rely_on(has_divisors(expression));
     }
     for (size_t i = 0; i < tensor.size(); ++i) {
       if (holds(coordinates[i], -coordinates[i]) && holds(coordinates[i], coordinates[i] + 1 - tensor[i])) continue;
@@ -67,18 +90,12 @@ class Accesses {
     }
   }
 
-  // Bounds are proved for indices that are in range, and for divisors that are positive.
-  void confine_parts(Sym part, std::span<Value> indices) {
-    if (!part.varies() || !seen_.insert(part).second) return;
-    if (part->kind == Kind::Data) {
-      indices[part->value] = clamped(net_, indices[part->value], part->operands[0]);
-      rely_on(part->operands[0] > 0);
+  void confine_indices(Sym expression, std::span<Value> indices) {
+    for (const Sym leaf : leaves(expression)) {
+      if (leaf->kind != Kind::Data || !seen_.insert(leaf).second) continue;
+      indices[leaf->value] = clamped(net_, indices[leaf->value], leaf->operands[0]);
+      rely_on(leaf->operands[0] > 0);
     }
-    if (part->kind == Kind::Div || part->kind == Kind::Mod) {
-      const Sym divisor = part->operands[1];
-      if (!divisor.varies() && divisor.range().lo == 0) rely_on(divisor > 0);
-    }
-    for (const Sym operand : part->operands) confine_parts(operand, indices);
   }
 
   // Whether `excess` is known, or can be required, never to be positive.
@@ -102,13 +119,9 @@ class Accesses {
 
 }  // namespace
 
-void expect_variables(Sym expression, const Shape& shape, size_t indices) {
-  const Coordinates axes = axes_of(shape);
-  for (const Sym leaf : leaves(expression)) {
-    const bool known = leaf->kind == Kind::Axis ? contains(axes, leaf)
-                                                : leaf->kind != Kind::Data || std::cmp_less(leaf->value, indices);
-    if (!known) fail(Fault::Input, "{} is no variable of a node of shape [{}]", leaf, join(shape));
-  }
+Value confined_iota(Builder& net, const TensorType& type, Sym element) {
+  expect_variables(element, type.shape, 0);
+  return net.iota(type.shape, [&](const Coordinates&) { return element * has_divisors(element); }, type.dtype);
 }
 
 Value confined_view(Builder& net, const Shape& shape, op::View view, std::vector<Value> operands) {

@@ -10,8 +10,7 @@ namespace kiln::format {
 Value confined_view(Builder& net, const Shape& shape, op::View view, std::vector<Value> operands);
 Value confined_scatter(Builder& net, op::Scatter scatter, std::vector<Value> operands);
 Value confined_segment_reduce(Builder& net, ScalarOp combine, Value values, Value begin, Value end);
-
-// Raises if the expression has a loop variable that is not one of the shape's, or reads more index tensors than these.
-void expect_variables(Sym expression, const Shape& shape, size_t indices = 0);
+// Its elements may serve as indices.
+Value confined_iota(Builder& net, const TensorType& type, Sym element);
 
 }  // namespace kiln::format

@@ -81,7 +81,7 @@ class Reader {
   template <class T>
   void get(T& value) {
     if constexpr (Plain<T>) {
-      std::memcpy(&value, take(sizeof(value)).data(), sizeof(value));
+      std::memcpy(&value, &take(sizeof(value)).front(), sizeof(value));
     } else if constexpr (std::ranges::range<T>) {
       const auto count = next<size_t>();
       expect(count <= rest_.size(), "the bytes end early");

@@ -94,12 +94,13 @@ class Reader {
     }
   }
 
-  Sym known_expression(const Json& json) const {
-    for (const Sym leaf : leaves(expression(json))) {
-      expect(leaf.varies() || known_.contains(leaf), "the size {} is used before it has a value", leaf);
+  Sym expect_known(Sym whole) const {
+    for (const Sym leaf : leaves(whole)) {
+      expect(leaf.varies() || known_.contains(leaf), "the size {} is used where it has no value", leaf);
     }
-    return expression(json);
+    return whole;
   }
+  Sym known_expression(const Json& json) const { return expect_known(expression(json)); }
 
   Sym size(const Json& json) const {
     expect(!expression(json).varies(), "the size {} varies", expression(json));
@@ -184,10 +185,7 @@ class Reader {
   }
 
   Built iota(const Json& node) {
-    const auto [dtype, extents] = type(node.at("type"));
-    const Sym element = known_expression(node.at("value"));
-    expect_variables(element, extents);
-    return {net_.iota(extents, [&](const Coordinates&) { return element; }, dtype)};
+    return {confined_iota(net_, type(node.at("type")), known_expression(node.at("value")))};
   }
 
   Built map(const Json& node) {
@@ -279,9 +277,7 @@ class Reader {
   std::shared_ptr<const Network> inner(const Json& json) const {
     auto network = std::make_shared<const Network>(Reader(tables_, this).read(json));
     for (const Network::Output& output : network->outputs) {
-      for (const Sym leaf : leaves(std::accumulate(output.value->shape.begin(), output.value->shape.end(), Sym()))) {
-        expect(known_.contains(leaf), "the size {} leaves the inner network that reads it", leaf);
-      }
+      for (const Sym extent : output.value->shape) expect_known(extent);
     }
     return network;
   }

@@ -1,6 +1,7 @@
 // The public C++ API, on networks that are built by hand.
 #include <future>
 
+#include "compile/instance.h"
 #include "fixtures.h"
 #include "format/network_text.h"
 #include "kiln/network.h"
@@ -81,6 +82,37 @@ INSTANTIATE_TEST_SUITE_P(Machines, Api, ::testing::Values(Machine::Cpu, Machine:
 TEST(Format, ARightNetworkComesBackAsItWas) {
   EXPECT_EQ(format::write_network(format::read_network(format::write_network(lookup()), {})),
             format::write_network(lookup()));
+}
+
+// Reads a vector of any length at the positions that `source` gives, after a trip through a file.
+Numbers read_back(const std::function<Value(Builder&, Value x, Sym n)>& source, Numbers x) {
+  Builder net;
+  const Sym n = Sym::size("n", {0, 100}, 4);
+  net.output("out", source(net, net.input(port("x", {n})), n));
+  const Network network = format::read_network(format::write_network(net.finish()), {});
+  return run(*Instance(compile(network, Options{}), {}, {}).engine(), {std::move(x)});
+}
+
+TEST(Format, ChecksTheSizesOfAViewThatMayLeaveItsTensor) {
+  const auto third = [](Builder& net, Value x, Sym) { return net.slice(x, 0, 1, 2); };
+  EXPECT_EQ(read_back(third, {5, 6, 7}), (Numbers{6, 7}));
+  EXPECT_TRUE(raises(Fault::Input, "every access must lie inside its tensor", [&] { read_back(third, {5, 6}); }));
+}
+
+TEST(Format, ClampsAViewWhoseBoundIsNotReached) {
+  const auto wild = [](Builder& net, Value x, Sym n) {
+    return net.view(x, {n}, [](const Coordinates& at) { return Coordinates{at[0] * 7 % 5 * 1000 - 1000}; });
+  };
+  EXPECT_EQ(read_back(wild, {5, 6, 7}), (Numbers{5, 7, 7}));
+}
+
+TEST(Format, DoesNotBelieveARemainderByZero) {
+  // The bound of a remainder would put it below n even where n is 0.
+  const auto remainders = [](Builder& net, Value, Sym n) {
+    return net.iota({3}, [&](const Coordinates& at) { return (at[0] % n) + 1; });
+  };
+  EXPECT_EQ(read_back(remainders, {5, 6}), (Numbers{1, 2, 1}));
+  EXPECT_EQ(read_back(remainders, {}), (Numbers{0, 0, 0}));
 }
 
 TEST(Format, KeepsTheNamesOfVersion1) {
