@@ -4,6 +4,7 @@
 #include "runtime/shared_library.h"
 #include "support/build.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace kiln::python {
 namespace {
@@ -16,6 +17,11 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     // Unlike PyErr_SetString, this takes a message that is not UTF-8.
     PyErr_Format(type.ptr(), "%s", error.what());
   }
+}
+
+void raise_pending_signal() {
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 void bind_faults(nb::module_& module) {
@@ -46,6 +52,7 @@ void share_wheel_folders() {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Dynamo's caches keep compiled modules until after the interpreter has shut down.
   nanobind::set_leak_warnings(false);
+  kiln::check_for_interrupt = kiln::python::raise_pending_signal;
   kiln::python::share_wheel_folders();
   module.def("version", &kiln::version);
   kiln::python::bind_faults(module);

@@ -79,8 +79,12 @@ std::string build_library(const Command& command, const plan::Kernel& kernel) {
   const auto [succeeded, output] =
       spawn(concatenated(command, {source, "-o", library, "-shared", "-nodefaultlibs", "-lm", "-lgcc", "-lc"}));
   auto binary = read_file(library);
-  if (!succeeded || !binary)
-    fail(Fault::Internal, "{} cannot compile kernel {}:\n{}", command.front(), kernel.name, output);
+  if (!succeeded || !binary) {
+    // A full disk or a killed compiler gives a fatal error, or no message at all.
+    const bool rejected = output.find(": error: ") != std::string::npos && output.find("collect2") == std::string::npos;
+    fail(rejected ? Fault::Internal : Fault::Environment, "{} cannot compile kernel {} in {}:\n{}", command.front(),
+         kernel.name, folder.path().string(), output);
+  }
   return std::move(*binary);
 }
 
@@ -99,7 +103,10 @@ KernelCompiler cpu_compiler() {
 #ifdef __x86_64__
   flags.emplace_back("-mprefer-vector-width=512");
 #endif
-  return host_compiler(flags);
+  KernelCompiler compiler = host_compiler(flags);
+  // Starting the compiler and the linker takes longer than a usual kernel does.
+  compiler.most_together = 16;
+  return compiler;
 }
 
 }  // namespace kiln

@@ -2,6 +2,7 @@
 #include "runtime/backend.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <bit>
 #include <chrono>
@@ -24,6 +25,8 @@ constexpr int64_t kFenceBytes = 256;
 plan::CpuServices load_services() {
   const auto blas = SharedLibrary::require("scipy_openblas32/lib", "libscipy_openblas.so",
                                            "the CPU target needs OpenBLAS: pip install scipy-openblas32");
+  // A child of fork() would wait forever for OpenMP's threads, which it does not inherit. They start again on demand.
+  pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
   // Kernels call it for one tile at a time, from threads of their own.
   blas.function<void(int)>("scipy_openblas_set_num_threads")(1);
   return {nullptr, blas.symbol("scipy_cblas_sgemm"), blas.symbol("scipy_cblas_dgemm")};
@@ -53,14 +56,16 @@ struct CpuExecutable final : Executable {
     static const plan::CpuServices loaded = load_services();
     services = loaded;
     for (const plan::Kernel* kernel : program.kernels) {
-      libraries.push_back(SharedLibrary::from_bytes(kernel->binary));
-      kernels.push_back(libraries.back().function<plan::CpuKernel>(kernel->name));
+      auto found = libraries.find(kernel->binary);
+      if (found == libraries.end())
+        found = libraries.emplace(kernel->binary, SharedLibrary::from_bytes(kernel->binary)).first;
+      kernels.push_back(found->second.function<plan::CpuKernel>(kernel->name));
     }
   }
   std::unique_ptr<Executor> create_executor() const override;
 
   plan::CpuServices services{};
-  std::vector<SharedLibrary> libraries;
+  std::unordered_map<std::string_view, SharedLibrary> libraries;  // By binary, which kernels may share.
   std::vector<plan::CpuKernel*> kernels;
 };
 
