@@ -22,13 +22,17 @@ void expect_variables(Sym expression, const Shape& shape, size_t indices) {
 
 // Bounds are proved on the assumption that no index is divided by a size of 0. This is that condition.
 Sym has_divisors(Sym expression) {
-  if (!expression.varies()) return 1;
   Sym condition = 1;
-  if (expression->kind == Kind::Div || expression->kind == Kind::Mod) {
-    const Sym divisor = expression->operands[1];
-    if (!divisor.varies() && divisor.range().lo == 0) condition = divisor > 0;
+  std::unordered_set<Sym> seen;
+  for (std::vector<Sym> pending{expression}; !pending.empty();) {
+    const Sym part = pending.back();
+    pending.pop_back();
+    if (!part.varies() || !seen.insert(part).second) continue;
+    pending.insert(pending.end(), part->operands.begin(), part->operands.end());
+    const Sym divisor = part->operands.back();
+    const bool divides = part->kind == Kind::Div || part->kind == Kind::Mod;
+    if (divides && !divisor.varies() && divisor.range().lo == 0) condition = condition & divisor > 0;
   }
-  for (const Sym operand : expression->operands) condition = condition & has_divisors(operand);
   return condition;
 }
 

@@ -6,6 +6,7 @@
 
 #include "format/checksum.h"
 #include "format/json.h"
+#include "network/network.h"
 #include "runtime/strides.h"
 #include "support/containers.h"
 
@@ -18,7 +19,6 @@ constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kMostHeaderBytes = int64_t{32} << 20;
 constexpr int64_t kPieceBytes = int64_t{4} << 20;
 constexpr int64_t kTensorAlignment = 64;
-constexpr int kMostDimensions = 64;
 
 constexpr std::pair<DType, std::string_view> kTypeNames[] = {
     {DType::Bool, "BOOL"}, {DType::U8, "U8"},   {DType::I8, "I8"},     {DType::I16, "I16"}, {DType::I32, "I32"},
@@ -54,7 +54,7 @@ Container::Entry parse_entry(const Json& json, const Json& checksums) {
   const auto* type = std::ranges::find(kTypeNames, type_name, &std::pair<DType, std::string_view>::second);
   expect(type != std::end(kTypeNames), "a tensor has the unknown type {:?}", type_name);
   const auto shape = mapped(json.at("shape"), [](const Json& size) { return integer_in(size, 0); });
-  expect(shape.size() <= kMostDimensions, "a tensor has {} dimensions", shape.size());
+  expect(std::cmp_less_equal(shape.size(), kMostRank), "a tensor has {} dimensions", shape.size());
   int64_t bytes = byte_size(type->first);
   for (const int64_t size : shape) {
     expect(!__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes), "the shape [{}] overflows", join(shape));

@@ -50,11 +50,16 @@ Sym sum_of(const Json& row, const std::vector<Sym>& operands) {
 
 Sym product_of(const std::vector<Sym>& factors) {
   constexpr size_t kMostTerms = 4096;
+  constexpr size_t kMostFactors = 256;
   Sym product = 1;
   for (const Sym factor : factors) {
     expect(polynomial::terms_of(product).size() * polynomial::terms_of(factor).size() <= kMostTerms,
            "a product has more than {} terms", kMostTerms);
     product = product * factor;
+    for (const polynomial::Term& term : polynomial::terms_of(product)) {
+      expect(polynomial::factors_of(term.monomial).size() <= kMostFactors, "a product has more than {} factors",
+             kMostFactors);
+    }
   }
   return product;
 }
@@ -97,26 +102,22 @@ int ExpressionWriter::add(Sym expression) {
   return positions_[expression] = static_cast<int>(rows_.size()) - 1;
 }
 
-std::vector<Sym> read_expressions(const Json& table) {
-  constexpr int64_t kDeepest = 512;
+std::vector<Sym> read_expressions(const Json& table, bool trusted) {
+  // Messages write sizes out in full.
   constexpr int64_t kMostParts = int64_t{1} << 20;
-  struct Cost {
-    int64_t depth = 1;
-    int64_t parts = 1;  // Were it written out in full.
-  };
   std::vector<Sym> expressions;
-  std::vector<Cost> costs;
+  std::vector<int64_t> parts;
   for (const Json& row : table) {
-    Cost cost;
+    int64_t own_parts = 1;
     const auto operands = mapped(row.at(1), [&](const Json& operand) {
       const int position = position_in(operand, expressions.size());
-      cost = {std::max(cost.depth, costs[position].depth + 1), cost.parts + costs[position].parts};
+      own_parts = std::min(own_parts + parts[position], kMostParts + 1);
       return expressions[position];
     });
-    expect(cost.depth <= kDeepest && cost.parts <= kMostParts, "an expression has more than {} levels or {} parts",
-           kDeepest, kMostParts);
     expressions.push_back(expression_of(row, operands));
-    costs.push_back(cost);
+    parts.push_back(own_parts);
+    expect(trusted || expressions.back().varies() || own_parts <= kMostParts, "a size has more than {} parts",
+           kMostParts);
   }
   return expressions;
 }

@@ -19,7 +19,7 @@ class ExpressionWriter {
   std::unordered_map<Sym, int> positions_;
 };
 
-// Refuses a table that would take unbounded time, memory or stack.
-std::vector<Sym> read_expressions(const Json& table);
+// Refuses a table that would take unbounded time or memory. A `trusted` one may have sizes of any length.
+std::vector<Sym> read_expressions(const Json& table, bool trusted);
 
 }  // namespace kiln::format

@@ -62,7 +62,7 @@ class Writer {
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {
-    expressions_ = read_expressions(parse_json(next<std::string>()));
+    expressions_ = read_expressions(parse_json(next<std::string>()), true);
   }
 
   template <class T>

@@ -11,8 +11,6 @@ namespace {
 
 using Values = std::vector<Value>;
 
-constexpr size_t kMostDimensions = 64;
-
 // What a network shares with its inner networks.
 struct Tables {
   std::vector<Sym> expressions;
@@ -103,7 +101,7 @@ class Reader {
   Sym known_expression(const Json& json) const { return expect_known(expression(json)); }
 
   Sym size(const Json& json) const {
-    expect(!expression(json).varies(), "the size {} varies", expression(json));
+    expect(!expression(json).varies(), "a size depends on a loop variable");
     return known_expression(json);
   }
   std::vector<Sym> sizes(const Json& json) const {
@@ -115,7 +113,7 @@ class Reader {
 
   Shape shape(const Json& json) {
     const Shape extents = sizes(json.at("shape"));
-    expect(extents.size() <= kMostDimensions, "a value has {} dimensions", extents.size());
+    expect(std::cmp_less_equal(extents.size(), kMostRank), "a value has {} dimensions", extents.size());
     for (const Sym extent : extents) net_.require(extent >= 0, "no size may be negative");
     return extents;
   }
@@ -269,6 +267,7 @@ class Reader {
 
   Built read_size(const Json& node) {
     const Sym symbol = expression(node.at("symbol"));
+    expect(symbol->kind == Sym::Kind::Size, "what is read from data must be a plain size");
     expect(known_.insert(symbol).second, "the size {} gets a second value", symbol);
     net_.read_size(operands(node, 1, 1)[0], symbol);
     return {};
@@ -330,7 +329,7 @@ Network read_network(std::string_view source, std::span<const std::string> kerne
   const auto origin = [](const Json& row) {
     return std::make_shared<const Origin>(Origin{row.at(0), row.at(1), row.at(2)});
   };
-  const Tables tables{read_expressions(document.at("expressions")), mapped(document.at("origins"), origin),
+  const Tables tables{read_expressions(document.at("expressions"), false), mapped(document.at("origins"), origin),
                       kernel_sources};
   return Reader(tables).read(document.at("network"));
 }
