@@ -131,6 +131,7 @@ def serve(name: str, contenders: list[str], options: argparse.Namespace, parent:
             worker.prepare(contender)
         if options.device == "cuda":
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
         parent.send(None)
         parent.recv()
         worker.measure()

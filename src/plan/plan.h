@@ -64,8 +64,7 @@ struct CpuServices {
 };
 using CpuKernel = void(const int64_t* arguments, int64_t begin, int64_t end, const CpuServices* services);
 
-// A TMA descriptor, innermost dimension first. Elements outside the extents read as zeros, and float32 ones are rounded
-// to TF32.
+// A TMA descriptor, innermost dimension first. Elements outside the extents read as zeros.
 struct TensorMap {
   Pointer data;
   DType dtype;
@@ -73,6 +72,7 @@ struct TensorMap {
   Shape byte_strides;  // Of all dimensions but the innermost.
   std::vector<int> box;
   int swizzle_bytes = 128;
+  bool rounds_to_tf32 = false;
 
   // Makes it an im2col descriptor of [channels, x, y, images], whose box is {channels, pixels}.
   struct Window {

@@ -79,7 +79,7 @@ def test_batched_products_of_any_layout_and_size(target, dtype):
 
 def test_float32_products_keep_all_their_bits_and_their_infinities(target):
     """Tensor cores take float32 in two parts."""
-    a, b = torch.randn(40, 2048), torch.randn(24, 2048)
+    a, b = torch.randn(40, 2048), torch.randn(32, 2048)
     a[0, 0], a[1, 1], a[2, 2], a[3, 3] = torch.inf, -torch.inf, torch.nan, torch.finfo().max
     b[:, 3] /= 8
     b[4, 4] = torch.inf

@@ -74,9 +74,8 @@ std::string problem_text(PlanWriter& writer, Printer& out, const Task& task, con
   int lanes = std::min(run, 8);
   while (!always(equal(n.extent % lanes, 0))) lanes /= 2;
   std::string code = "struct Problem {\n" + product_members(writer, out, task, product, lanes);
-  code += text("static constexpr bool kTf32 = {}, kBatched = {}, kBRunsAlongK = {}, kRereadsA = {}, kBIsSmall = {};\n",
-               !splits_floats(writer.target(), product), batch.extent != 1, b_along_k, overlapping,
-               batch.extent == 1 && always(n.extent * k.extent <= 16384));
+  code += text("static constexpr bool kBatched = {}, kBRunsAlongK = {}, kRereadsA = {}, kBIsSmall = {};\n",
+               batch.extent != 1, b_along_k, overlapping, batch.extent == 1 && always(n.extent * k.extent <= 16384));
   code += text("using ElementB = {};\n", storage_name(b->dtype));
   code += size_function(out, "k", k.extent);
   code += address_function(out, "a", {{batch, "batch"}, {m, "m"}, {k, "k", run}}, a);

@@ -16,7 +16,7 @@ constexpr std::string_view kLibrary =
     ;
 
 constexpr int kStepBytes = 128;
-constexpr int kBarrierBytes = 18 * 8;
+constexpr int kBarrierBytes = 20 * 8;
 
 struct Tiling {
   int rows;  // 64 splits the depth over `team` blocks. 128 works through many tiles, and a team shares b.
@@ -65,6 +65,7 @@ class HopperWriter {
         task_(task),
         product_(product),
         out_(writer, task, is_always_narrow(task)),
+        in_parts_(splits_floats(writer.target(), product)),
         size_(byte_size(product.a->dtype)),
         depth_(kStepBytes / size_),
         run_(std::min(run_length(product.a->dtype), 8)),
@@ -121,7 +122,7 @@ class HopperWriter {
     const Sym waves = ceil_div(tiles(tiling, rows), writer_.target().processors);
     // Short rows that straddle cache lines load slowly.
     const bool straddles = always(a_.byte_strides[0] % kStepBytes > 0 & steps_ <= 4);
-    const int step = (tiling.rows + tiling.columns) * (straddles ? 16 : 8) / 5;
+    const int step = in_parts_ ? 150 + (4 * tiling.columns) : (tiling.rows + tiling.columns) * (straddles ? 16 : 8) / 5;
     if (!tiling.splits()) {
       // A pair starts later, but saves power, which is what limits a long product.
       const Sym products = steps_ * (step * 100 / (tiling.team > 1 ? 107 : 100));
@@ -139,7 +140,7 @@ class HopperWriter {
     for (const int width : {32, 64, 96, 128, 192}) {
       // The widest leaves too few registers for float32 results, or for the scales of codes.
       if (width - 32 >= columns || (width == 32 && columns > 32) || (width > 128 && size_ != 2)) continue;
-      if (width != 96 || columns <= 96) tilings.push_back({128, width});
+      if (!in_parts_ && (width != 96 || columns <= 96)) tilings.push_back({128, width});
       if (width == 192) tilings.push_back({128, width, 2});
       if (width <= 128) tilings.push_back({64, width});
       for (int team = 2; team <= 8 && width <= 64 && !is_ragged() && always(steps_ >= 2 * team); team *= 2)
@@ -255,7 +256,7 @@ class HopperWriter {
       corners.stride[i] = static_cast<int>(stride[i]);
     }
     a_ = {.data = convolution_input(writer_, task_, product_),
-          .dtype = node.dtype,
+          .dtype = product_.a->dtype,
           .extents = {channels, pixels - merged + 1, height, x[0]},
           .byte_strides = {size_ * x[1], size_ * x[1] * pixels, size_ * x[1] * pixels * height},
           .window = corners};
@@ -275,7 +276,8 @@ class HopperWriter {
     const int ragged_bytes = is_ragged() ? groups * 128 * run_ * 4 : 0;
     const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes;
     // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
-    const int room = splits ? (112 << 10) - std::max(columns <= 64 ? rows * columns * 4 : 0, ragged_bytes)
+    const int parts_bytes = in_parts_ ? 2 * columns * kStepBytes : 0;
+    const int room = splits ? (112 << 10) - parts_bytes - std::max(columns <= 64 ? rows * columns * 4 : 0, ragged_bytes)
                             : writer_.target().shared_bytes - kBarrierBytes - ragged_bytes;
     const int stages = std::min(room / stage_bytes, splits && always(steps_ <= 2) ? 2 : 8);
     std::string& problem = problems_[static_cast<int>(splits)];
@@ -292,8 +294,9 @@ class HopperWriter {
     plan::KernelLaunch result = make_launch(
         writer_, kernel, splits ? all : min(all, writer_.target().processors / team * team), out_.arguments());
     result.cluster = team;
-    result.shared_bytes = (stages * stage_bytes) + kBarrierBytes + exchange_bytes;
+    result.shared_bytes = (stages * stage_bytes) + parts_bytes + kBarrierBytes + exchange_bytes;
     result.tensor_maps = {a_, b_};
+    for (plan::TensorMap& map : result.tensor_maps) map.rounds_to_tf32 = size_ == 4 && !in_parts_;
     result.tensor_maps[0].box = {depth_, rows};
     result.tensor_maps[1].box = {depth_, 2, 4, run_ / 2, columns / (splits ? 1 : team) / (4 * run_)};
     return result;
@@ -303,6 +306,7 @@ class HopperWriter {
   const Task& task_;
   const Product& product_;
   Printer out_;
+  bool in_parts_;
   int size_;   // Of an element.
   int depth_;  // Of a step.
   int run_;
@@ -317,7 +321,7 @@ class HopperWriter {
 
 std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when,
                                                Sym tried) {
-  if (!writer.target().has_hopper() || splits_floats(writer.target(), product) || never(when)) return {};
+  if (!writer.target().has_hopper() || never(when)) return {};
   HopperWriter hopper(writer, task, product);
   return hopper.describe() ? hopper.emit(when, tried) : std::vector<plan::Variant>();
 }

@@ -102,6 +102,7 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
       text("using Element = {};\nstatic constexpr int kLanes = {};\nstatic constexpr bool kBIsWeight = {};\n",
            storage_name(product.a->dtype), lanes,
            writer.buffer(task.slots[product.b->slot]).storage.kind == plan::Storage::Kind::Weight);
+  code += text("static constexpr bool kTf32 = {};\n", !splits_floats(writer.target(), product));
   code += size_function(out, "m", product.m.extent);
   code += size_function(out, "n", product.n.extent);
 

@@ -37,9 +37,10 @@ std::string wgmma_functions(DType type, int columns) {
       "namespace kiln {{\n{}{}}}\n",
       function("multiply_tile", "u64 a, u64 b, int adds", count + 2,
                text("%{}, %{}, p{}", count, count + 1, spelling_of(type).second), R"("l"(a), "l"(b), "r"(adds))"),
-      function("multiply_fragment", "const unsigned (&a)[4], u64 b", count + 5,
-               text("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1, 1", count, count + 1, count + 2, count + 3, count + 4),
-               R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(1))"));
+      function("multiply_fragment", "const unsigned (&a)[4], u64 b, int adds", count + 5,
+               text("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1{}", count, count + 1, count + 2, count + 3, count + 4,
+                    is_half(type) ? ", 1" : ""),
+               R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds))"));
 }
 
 }  // namespace kiln::cuda

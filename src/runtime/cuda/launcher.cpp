@@ -20,9 +20,11 @@ bool may_start_early(const Launch& launch, const Choice* previous) {
   return before != nullptr && before->team == call->team;
 }
 
-CUtensorMapDataType tensor_map_type(DType dtype) {
+CUtensorMapDataType tensor_map_type(const plan::TensorMap& map) {
+  const DType dtype = map.dtype;
+  if (map.rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   if (is_half(dtype)) return dtype == DType::F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  if (is_float(dtype)) return dtype == DType::F32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT64;
+  if (is_float(dtype)) return dtype == DType::F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT64;
   if (byte_size(dtype) >= 4) return dtype == DType::I32 ? CU_TENSOR_MAP_DATA_TYPE_INT32 : CU_TENSOR_MAP_DATA_TYPE_INT64;
   return dtype == DType::I16 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
 }
@@ -96,13 +98,13 @@ void Launcher::encode(const plan::TensorMap& map, const Launch& launch, CUtensor
     const std::array<cuuint32_t, 4> steps{1, static_cast<cuuint32_t>(window->stride[0]),
                                           static_cast<cuuint32_t>(window->stride[1]), 1};
     return check(gpu_.cuTensorMapEncodeIm2col(
-                     &encoded, tensor_map_type(map.dtype), steps.size(), frame_(*launch.routine, map.data),
-                     extents.data(), strides.data(), window->lower_corner.data(), window->upper_corner.data(), box[0],
-                     box[1], steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(map.swizzle_bytes),
+                     &encoded, tensor_map_type(map), steps.size(), frame_(*launch.routine, map.data), extents.data(),
+                     strides.data(), window->lower_corner.data(), window->upper_corner.data(), box[0], box[1],
+                     steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(map.swizzle_bytes),
                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                  "encode a tensor map of", launch);
   }
-  check(gpu_.cuTensorMapEncodeTiled(&encoded, tensor_map_type(map.dtype), map.extents.size(),
+  check(gpu_.cuTensorMapEncodeTiled(&encoded, tensor_map_type(map), map.extents.size(),
                                     frame_(*launch.routine, map.data), extents.data(), strides.data(), box.data(),
                                     kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(map.swizzle_bytes),
                                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

@@ -73,7 +73,7 @@ struct Barrier {
   }
 };
 
-// For a thread that has written shared memory which TMA will write next.
+// For a thread that has written shared memory which TMA or wgmma will use next.
 KILN_INLINE void order_before_tensor_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 KILN_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
@@ -153,6 +153,7 @@ KILN_INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+KILN_INLINE void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 // One warpgroup waits at a numbered barrier until another has passed it.
 KILN_INLINE void wait_for_turn(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
 KILN_INLINE void give_turn(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }

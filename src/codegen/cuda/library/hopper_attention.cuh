@@ -132,7 +132,7 @@ struct HopperAttention {
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box)
-        multiply_fragment(sums[box], weights[key / 16], matrix_descriptor(shared.values[stage][box] + (key * 128)));
+        multiply_fragment(sums[box], weights[key / 16], matrix_descriptor(shared.values[stage][box] + (key * 128)), 1);
     }
     commit_products();
     wait_for_products<0>();

@@ -22,6 +22,7 @@ struct HopperMatmul {
   using Element = typename Problem::Element;
   static constexpr int kRun = kSame<Element, f32> ? 4 : 8;
   static constexpr bool kSplits = kGroups == 1;
+  static constexpr bool kInParts = kSame<Element, f32> && !Problem::kTf32;  // See Operand.
 
   // Rows of the result that are not aligned take one element from each lane.
   static constexpr bool kRagged = Problem::kLanes < kRun;
@@ -39,6 +40,7 @@ struct HopperMatmul {
       char a[kRows * 128];
       char b[kColumns * 128];
     } stages[kStages];
+    char low_parts[2][kInParts ? kColumns * 128 : 8];  // Of b.
     Barrier full[8], empty[8], exchanged[2];
     // Only blocks that split the depth, or have ragged rows, have room for this.
     float exchange[kRagged ? 4 * kGroups : kRuns * 4][32 * kRun];
@@ -205,6 +207,55 @@ struct HopperMatmul {
     return previous;
   }
 
+  // The warpgroup splits b in shared memory and a in registers, while another block on its multiprocessor multiplies.
+  KILN_INLINE void multiply_in_parts(Sums& sums, Ring& ring) const {
+    using Words = Vector<unsigned, 4>;
+    const auto words = [](const unsigned (&four)[4]) { return Words{{four[0], four[1], four[2], four[3]}}; };
+    const int row = (threadIdx.x / 32 * 16) + (threadIdx.x % 16);
+    float part[kColumns / 8][4];
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) sums[0][i / 4][i % 4] = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance(1)) {
+      auto& stage = shared.stages[ring.stage];
+      auto* high = reinterpret_cast<Words*>(stage.b);
+      auto* low = reinterpret_cast<Words*>(shared.low_parts[step % 2]);
+      shared.full[ring.stage].wait(ring.parity);
+      Words whole[kColumns / 16];
+#pragma unroll
+      for (int i = 0; i < kColumns / 16; ++i) whole[i] = high[(128 * i) + threadIdx.x];
+#pragma unroll
+      for (int i = 0; i < kColumns / 16; ++i) {
+        Operand<Problem> b;
+        b.take(whole[i].words);
+        high[(128 * i) + threadIdx.x] = words(b.high);
+        low[(128 * i) + threadIdx.x] = words(b.low);
+      }
+      order_before_tensor_copies();
+      Operand<Problem> a[4];
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        unsigned fragment[4];
+        load_matrices(fragment, stage.a + (row * 128) + ((((2 * slice) + (threadIdx.x % 32 / 16)) ^ (row % 8)) * 16));
+        a[slice].take(fragment);
+      }
+      sync_warpgroup();
+      begin_products();
+      // The small products first, while there is little to round them against.
+#pragma unroll
+      for (int i = 0; i < 12; ++i) {
+        multiply_fragment(part, i < 4 ? a[i % 4].low : a[i % 4].high,
+                          matrix_descriptor(i / 4 == 1 ? low : high) + (i % 4 * 2), i != 0);
+      }
+      commit_products();
+      wait_for_products<0>();
+      pin(part);
+      release(ring.stage);
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) sums[0][i / 4][i % 4] += part[i / 4][i % 4];
+    }
+  }
+
   // A thread's runs go down its rows first, which lets them share what they load for a column.
   static KILN_INLINE int row_of(int run) {
     return (run / 2 % kRowTiles * 64) + (threadIdx.x / 32 % 4 * 16) + (run % 2 * 8) + (threadIdx.x % 32 / 4);
@@ -329,7 +380,12 @@ struct HopperMatmul {
       if constexpr (Problem::kSeeded) seed(sums, corner);
       const auto finishers = prepare<0, kRagged ? 0 : kFirstBatch>(corner);
       if (!kSplits && tile != first_tile) wait_for_turn(1 + group);
-      const int last = multiply(sums, ring);
+      int last = 0;
+      if constexpr (kInParts) {
+        multiply_in_parts(sums, ring);
+      } else {
+        last = multiply(sums, ring);
+      }
       if (!kSplits && tile + tile_stride < tiles) give_turn(1 + ((group + 1) % kGroups));
       wait_for_products<0>();
 #pragma unroll
