@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 import torch_kiln
 from benchmarks.accuracy import FLOAT32_TOLERANCE
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.quantization import cosines
 from harness import TOLERANCES, Target
 
 pytestmark = pytest.mark.pretrained
@@ -100,3 +101,14 @@ def test_t5_in_mixed_precision(device):
     assert (actual - expected).abs().max() <= TOLERANCES[torch.float16] * expected.abs().max()
     types = re.findall(r": (\w+)\[.*\] = matmul\(", str(compiled._networks[0]))
     assert types.count("float16") > types.count("float32") > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_minilm_in_8_bits(device):
+    """The sentences are those of Python's reference manual, which comes with the interpreter."""
+    from pydoc_data.topics import topics
+
+    name, text = "sentence-transformers/all-MiniLM-L6-v2", " ".join(topics.values())[:20_000]
+    cases = [(kind, "with calibrated activations") for kind in ("int8", "fp8")]
+    for values in cosines(local_folder(name) or name, text, device, cases).values():
+        assert values.min() >= 0.99

@@ -46,9 +46,9 @@ def kiln_backend(
     if has_wrapper_tensors(module):
         return on_plain_tensors(module, example_inputs, functools.partial(kiln_backend, options=options))
     start, settings = time.perf_counter(), parse_settings(options or {})
-    if settings.autocast_calibration_dataloader is not None:
+    if settings.autocast_calibration_dataloader is not None or settings.calibration_dataloader is not None:
         warnings.warn("torch.compile calibrates each graph on its first call, not on the data loader", stacklevel=2)
-        settings.autocast_calibration_dataloader = None
+        settings.autocast_calibration_dataloader = settings.calibration_dataloader = None
     try:
         program = _from_dynamo(module, example_inputs)
         kept = _fold_weights(program, module, example_inputs) if settings.immutable_weights else None

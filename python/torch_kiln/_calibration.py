@@ -1,6 +1,8 @@
 """Runs lowered programs in PyTorch on real data, to learn how large their values get."""
 
 import collections
+import dataclasses
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,14 +19,26 @@ from torch_kiln._serialize import module_path
 from torch_kiln._sizes import evaluate, keys_in
 
 aten = torch.ops.aten
+_MEASURED = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def largest_values(programs: Sequence[Program], batches: Iterable[Any] | None) -> dict[Node, float]:
-    """The largest finite magnitude among each node's float32 results, over the batches or else in the example.
+@dataclasses.dataclass(frozen=True)
+class Extent:
+    """The magnitudes of the finite values in some tensors. The default is that of no tensor."""
+
+    largest: float = 0
+    typical: float = math.inf  # The least root mean square.
+
+    def __or__(self, other: "Extent") -> "Extent":
+        return Extent(max(self.largest, other.largest), min(self.typical, other.typical))
+
+
+def measure(programs: Sequence[Program], batches: Iterable[Any] | None) -> dict[Node, Extent]:
+    """The extent of each node's real results, over the batches or else in the example.
 
     The programs are variants of one model. Each batch runs on one of them, and counts for all where they match.
     """
-    largest: dict[Hashable, float] = {}
+    extents: dict[Hashable, Extent] = collections.defaultdict(Extent)
     places = [_places(program.graph) for program in programs]
     example = programs[0].examples
     examples = [] if example is None or any(map(is_fake, example)) else [example]
@@ -36,10 +50,10 @@ def largest_values(programs: Sequence[Program], batches: Iterable[Any] | None) -
                 f"{[(leaf.dtype, tuple(leaf.shape)) for leaf in leaves if isinstance(leaf, torch.Tensor)]}"
             )
         for node, value in _Measurement(programs[index]).of(leaves).items():
-            largest[places[index][node]] = max(value, largest.get(places[index][node], 0))
-    if not largest:
-        raise InputError("mixed precision needs data: pass autocast_calibration_dataloader, with at least one batch")
-    return {node: largest[place] for each in places for node, place in each.items() if place in largest}
+            extents[places[index][node]] |= value
+    if not extents:
+        raise InputError("there is no data to calibrate on: pass calibration_dataloader, with at least one batch")
+    return {node: extents[place] for each in places for node, place in each.items() if place in extents}
 
 
 def _places(graph: Graph) -> dict[Node, Hashable]:
@@ -95,9 +109,9 @@ class _Measurement(Interpreter):
         super().__init__(graphs.to_module(program.graph))
         self._program = program
         self._originals = dict(zip(self.graph.nodes, program.graph.nodes, strict=True))
-        self._largest: dict[Node, float] = {}
+        self._extents: dict[Node, Extent] = {}
 
-    def of(self, leaves: list[Any]) -> dict[Node, float]:
+    def of(self, leaves: list[Any]) -> dict[Node, Extent]:
         given = dict(zip(self._program.leaves, leaves, strict=True))
         inputs = []
         for source, node in self._program.inputs().items():
@@ -105,7 +119,7 @@ class _Measurement(Interpreter):
             inputs.append(value.to(value_of(node).device) if isinstance(value, torch.Tensor) else value)
         with torch.no_grad(), torch._C._DisableAutocast():
             self.run(*inputs)
-        return self._largest
+        return self._extents
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         # The strides of a batch may differ from those of the trace.
@@ -114,11 +128,11 @@ class _Measurement(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         result = super().run_node(n)
-        magnitudes = [
-            float(each.abs().nan_to_num_(0, 0).max())
-            for each in pytree.tree_leaves(result)
-            if isinstance(each, torch.Tensor) and (each.dtype, each.layout) == (torch.float32, torch.strided)
-            if each.numel()
-        ]
-        self._largest[self._originals[n]] = max(magnitudes, default=0)
+        extent = Extent()
+        for each in pytree.tree_leaves(result):
+            if getattr(each, "dtype", None) in _MEASURED and each.layout == torch.strided and each.numel():
+                sizes = each.abs().nan_to_num_(0, 0)
+                length = torch.linalg.vector_norm(sizes, dtype=torch.float32)
+                extent |= Extent(float(sizes.max()), float(length) / math.sqrt(each.numel()))
+        self._extents[self._originals[n]] = extent
         return result

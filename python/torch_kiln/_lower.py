@@ -26,6 +26,7 @@ from torch_kiln._serialize import Serializer
 from torch_kiln._settings import CompilationSettings
 from torch_kiln._shape_rules import exact_shape_rules, with_true_results
 from torch_kiln._tidy import remove_unread_draws, tidy
+from torch_kiln._zero_points import expose_zero_points
 
 LoweringPass = Callable[[GraphModule, CompilationSettings], GraphModule]
 
@@ -75,6 +76,7 @@ class Lowering:
         for lowering_pass in USER_PASSES:
             self._apply(lowering_pass)
         remove_unread_draws(program.graph)
+        expose_zero_points(program)
         self.simplify(program.graph)
         _make_outputs_fresh(program.graph)
         return views

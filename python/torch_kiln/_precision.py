@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from torch_kiln import _graphs as graphs
-from torch_kiln._calibration import largest_values
+from torch_kiln._calibration import measure
 from torch_kiln._casts import HALVES, Casts, dtype_of, retyped
 from torch_kiln._errors import InputError
 from torch_kiln._graphs import value_of
 from torch_kiln._lower import Lowering
 from torch_kiln._mutation import view_chain
 from torch_kiln._products import aten_name, depth_of, factors_of, is_product
+from torch_kiln._quantization import find_layers, quantize, quantized_type
 from torch_kiln._selection import names_of, registry_name
 from torch_kiln._serialize import module_path
 from torch_kiln._settings import CompilationSettings
@@ -53,32 +54,44 @@ def low_precision_type(settings: CompilationSettings) -> torch.dtype | None:
 
 
 def mix_precision(lowerings: Sequence[Lowering]) -> None:
-    """Rewrites the variants of one model. Their arguments, state and results keep their types."""
+    """Narrows and quantizes the variants of one model. Their arguments, state and results keep their types."""
     settings, programs = lowerings[0].settings, [lowering.program for lowering in lowerings]
-    dtype = low_precision_type(settings)
-    nodes = [node for program in programs for node in program.graph.nodes]
-    if dtype is None or not any(is_product(node) and dtype_of(node) == torch.float32 for node in nodes):
-        return
-    excluded = _excluded(settings, nodes)
-    largest = largest_values(programs, settings.autocast_calibration_dataloader)
-    for lowering in lowerings:
-        _Narrowing(lowering, dtype, largest, excluded).run()
+    half, quantizes = low_precision_type(settings), quantized_type(settings) is not None
+    calls = [node for program in programs for node in program.graph.nodes if node.op == "call_function"]
+    if half and not any(is_product(node) and dtype_of(node) == torch.float32 for node in calls):
+        half = None
+    batches = settings.calibration_dataloader
+    batches = settings.autocast_calibration_dataloader if batches is None else batches
+    # An example may be random numbers, which would give scales that clip real data.
+    fixes_scales = settings.quantize_activations and batches is not None
+    extents = measure(programs, batches) if half or fixes_scales else {}
+
+    unquantized = _excluded(calls, (), settings.quantize_excluded_nodes)
+    scales = extents if fixes_scales else {}
+    layers = [layer for each in lowerings for layer in find_layers(each, unquantized, scales)] if quantizes else []
+    if quantizes and not layers:
+        advice = "Under torch.compile, weights are constant only with immutable_weights=True."
+        warnings.warn(
+            f"nothing was quantized, since no product has a constant weight that suits. {advice}", stacklevel=2
+        )
+    if half:
+        excluded = _excluded(calls, settings.autocast_excluded_ops, settings.autocast_excluded_nodes)
+        largest = {node: extent.largest for node, extent in extents.items()}
+        for lowering in lowerings:
+            _Narrowing(lowering, half, largest, excluded).run()
+    quantize(layers, settings)
 
 
-def _excluded(settings: CompilationSettings, nodes: list[Node]) -> set[Node]:
-    calls = [node for node in nodes if node.op == "call_function"]
-    matches = {
-        op: [node for node in calls if registry_name(op) in names_of(node.target)]
-        for op in settings.autocast_excluded_ops
-    }
-    for text in settings.autocast_excluded_nodes:
+def _excluded(calls: list[Node], ops: Collection[Any], patterns: Collection[str]) -> set[Node]:
+    matches = {op: [node for node in calls if registry_name(op) in names_of(node.target)] for op in ops}
+    for text in patterns:
         try:
             pattern = re.compile(text)
         except re.error as error:
-            raise InputError(f"{text!r} in autocast_excluded_nodes is no regular expression: {error}") from None
+            raise InputError(f"{text!r} among the excluded nodes is no regular expression: {error}") from None
         matches[text] = [node for node in calls if pattern.search(node.name) or pattern.search(module_path(node))]
     if unmatched := sorted(str(entry) for entry, found in matches.items() if not found):
-        warnings.warn(f"nothing in the model matches {', '.join(unmatched)} in autocast's exclusions", stacklevel=2)
+        warnings.warn(f"nothing in the model matches {', '.join(unmatched)} among the exclusions", stacklevel=2)
     return {node for found in matches.values() for node in found}
 
 

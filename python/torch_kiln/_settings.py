@@ -47,6 +47,10 @@ class CompilationSettings:
     autocast_max_output_threshold: float = 512.0
     autocast_max_depth_of_reduction: int | None = None
     autocast_calibration_dataloader: Iterable[Any] | None = None
+    calibration_dataloader: Iterable[Any] | None = None
+    quantize: str | torch.dtype | None = None
+    quantize_activations: bool = False
+    quantize_excluded_nodes: Collection[str] = ()
 
     def __init__(self, **keywords: Any) -> None:
         """Checks the names and the types of the keywords. None stands for a setting's default."""

@@ -23,7 +23,9 @@ def generated():
             for entry, family in family_of.items()
             if name in (entry, f"{entry}.default", entry.rpartition(".")[0])
         )
-        rows[next(covering, "language")].append(f"`{name.removeprefix('aten.')}`")
+        rows["quantization" if "quantize" in name or "8_bits" in name else next(covering, "language")].append(
+            f"`{name.removeprefix('aten.')}`"
+        )
     lines = [
         f"The registry has these {len(names)} names. One with no namespace is ATen's, and one with no overload stands",
         "for all. This table is written by `PYTHONPATH=tests python tests/operators/test_page.py`.",

@@ -1,4 +1,4 @@
-// Activation functions, dropout, and the rounding that models are trained for quantization with.
+// Activation functions and dropout.
 #include <numbers>
 
 #include "convert/ops/families.h"
@@ -44,19 +44,6 @@ Tensors dropout(const Call& c) {
   return {c.tensor(), c.full(c.shape(), 1, DType::Bool)};
 }
 
-Tensor fake_quantize(const Call& c) {
-  const Tensor x = c.widened();
-  const auto parameter = [&](Key key) {
-    const Tensor values = c.operand(key, DType::F32).to(x.dtype());
-    return c.has("axis") ? values.placed(c.axis("axis"), x.rank()) : values.reshape({});
-  };
-  const Tensor zero = parameter("zero_point");
-  const Tensor steps = x * (1 / parameter("scale"));
-  const bool whole_zero = !is_float(c.tensor("zero_point").dtype());
-  const Tensor level = whole_zero ? map(Round, {steps}) + zero : map(Round, {steps + zero});
-  return (clamp(level, c.size("quant_min"), c.size("quant_max")) - zero) * parameter("scale");
-}
-
 }  // namespace
 
 void add_activations(Table& table) {
@@ -77,7 +64,6 @@ void add_activations(Table& table) {
   table.add("softplus", softplus);
   table.add("log_sigmoid", [](const Call& c) { return minimum(c.widened(), 0) - log1p(exp(-abs(c.widened()))); });
   table.add("threshold", [](const Call& c) { return where(c.widened() <= c.widened(1), c.widened(2), c.widened()); });
-  table.add("fake_quantize_per_tensor_affine fake_quantize_per_channel_affine", fake_quantize);
   table.add("glu", glu);
   table.add("native_dropout", dropout);
 }

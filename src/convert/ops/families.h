@@ -19,6 +19,7 @@ void add_matmul(Table& table);
 void add_normalization(Table& table);
 void add_padding(Table& table);
 void add_pooling(Table& table);
+void add_quantization(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
