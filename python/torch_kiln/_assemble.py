@@ -84,7 +84,9 @@ class _VariantWriter:
             for node, reason in zip(division.nodes, division.partition.reasons, strict=True)
             if reason
         }
-        arguments = [data.Argument(each.name, each.position, each.structure, each.by_name) for each in program.parameters]
+        arguments = [
+            data.Argument(each.name, each.position, each.structure, each.by_name) for each in program.parameters
+        ]
         self.variant = variant = data.Variant(0, [], [], arguments, [], [], program.result_structure, [], None, None)
 
         self.inputs = []
