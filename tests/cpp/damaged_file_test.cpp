@@ -2,6 +2,7 @@
 // KILN_DAMAGED_FILES sets how many are tried, for a long run under sanitizers.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "codegen/generate.h"
