@@ -15,6 +15,8 @@ import warnings
 def parse():
     parser = argparse.ArgumentParser(prog="python -m fuzz.hunt", description=__doc__)
     parser.add_argument("--target", choices=["cpu", "simulator", "cuda"], default="cpu")
+    routes = "whole: in one engine; pieces: a third of the operators stay in PyTorch; file: saved and loaded"
+    parser.add_argument("--route", choices=["whole", "pieces", "file"], default="whole", help=routes)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--containing", default="", metavar="TEXT", help="skip programs without it, such as softmax")
@@ -25,7 +27,7 @@ def parse():
     return parser.parse_args()
 
 
-def load(target):
+def load(options):
     """Only workers import PyTorch."""
     import torch
 
@@ -35,11 +37,11 @@ def load(target):
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)  # Such as the variance of one element.
-    return generate, lambda programs: judge(programs, TARGETS[target])
+    return generate, lambda programs: judge(programs, TARGETS[options.target], options.route)
 
 
 def work(options, pipe):
-    generate, judge = load(options.target)
+    generate, judge = load(options)
     while seeds := pipe.recv():
         programs = {seed: program for seed in seeds if options.containing in str(program := generate(seed))}
         verdicts = judge(list(programs.values())) if programs else []
@@ -49,7 +51,7 @@ def work(options, pipe):
 def show_shrunk(options):
     from fuzz.shrink import shrink
 
-    generate, judge = load(options.target)
+    generate, judge = load(options)
     for seed in options.shrink:
         program = generate(seed)
         kind = judge([program])[0].kind
@@ -119,7 +121,7 @@ def main():
     try:
         hunt.run()
     finally:
-        print(f"{options.target}, from seed {options.first}: {dict(hunt.counts)}", flush=True)
+        print(f"{options.target}, {options.route}, from seed {options.first}: {dict(hunt.counts)}", flush=True)
     return int(not hunt.counts.keys() <= {"right", "untraceable"})
 
 

@@ -1,7 +1,10 @@
 """Compiles many programs into one engine, and compares each with eager PyTorch on the CPU."""
 
+import io
 import math
 import re
+import warnings
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -30,42 +33,54 @@ class UntraceableError(Exception):
 class Batch(torch.nn.Module):
     """Takes a list of inputs for each program, and gives a list of results for each."""
 
-    def __init__(self, programs):
+    def __init__(self, programs, route):
         super().__init__()
         self.programs = programs
+        self.passed = []  # For each program, the leaves that a call passes.
         self.held = torch.nn.ModuleList(torch.nn.Module() for _ in programs)
         for program, held in zip(programs, self.held, strict=True):
+            # A loaded model has state of its own, which could be neither reset nor compared.
+            passes_all = route == "file" and any(Rule.WRITES in statement.rule for statement in program.statements)
+            self.passed.append([leaf for leaf in program.leaves if leaf.is_input or passes_all])
             for leaf in program.leaves:
-                if not leaf.is_input:
+                if leaf not in self.passed[-1]:
                     held.register_buffer(leaf.name, leaf.make({}))
 
     def inputs(self, chosen, device):
-        pairs = zip(self.programs, chosen, strict=True)
-        return [[leaf.make(sizes).to(device) for leaf in _inputs(program)] for program, sizes in pairs]
+        return [[leaf.make(sizes).to(device) for leaf in own] for own, sizes in zip(self.passed, chosen, strict=True)]
 
     def leaves(self, position, inputs):
-        given, held = iter(inputs), self.held[position]
-        return {x.name: next(given) if x.is_input else getattr(held, x.name) for x in self.programs[position].leaves}
+        given = {leaf.name: tensor for leaf, tensor in zip(self.passed[position], inputs, strict=True)}
+        return given | {name: getattr(self.held[position], name) for name in self.held[position]._buffers}
 
     def forward(self, inputs):
         return [program.call(self.leaves(i, inputs[i])) for i, program in enumerate(self.programs)]
 
 
-def _inputs(program):
-    return [leaf for leaf in program.leaves if leaf.is_input]
-
-
 def _export(batch, device):
     example = batch.inputs([program.runs[0] for program in batch.programs], device)
     shapes = [
-        [[Dim.AUTO if isinstance(size, str) else Dim.STATIC for size in leaf.shape] for leaf in _inputs(program)]
-        for program in batch.programs
+        [[Dim.AUTO if isinstance(size, str) else Dim.STATIC for size in leaf.shape] for leaf in own]
+        for own in batch.passed
     ]
     is_dynamic = any(program.runs[0] for program in batch.programs)
     try:
         return torch.export.export(batch, (example,), dynamic_shapes=(shapes,) if is_dynamic else None)
     except Exception as error:
         raise UntraceableError(str(error)) from error
+
+
+def _compile(exported, target, route):
+    if route == "pieces":
+        names = {str(node.target) for node in exported.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
+        kept = {name for name in names if zlib.crc32(name.encode()) % 3 == 0}
+        with warnings.catch_warnings(action="ignore"):  # Lowering removes some of them.
+            return torch_kiln.dynamo.compile(exported, torch_executed_ops=kept, **target.settings)
+    compiled = torch_kiln.dynamo.compile(exported, require_full_compilation=True, **target.settings)
+    if route == "file":
+        torch_kiln.save(compiled, file := io.BytesIO())
+        return torch_kiln.load(file.getvalue(), trust_binaries=False, **target.settings)
+    return compiled
 
 
 def _signs(tensor, source):
@@ -148,12 +163,11 @@ def _rightly_refused(message, exported, chosen, inputs):
     return None
 
 
-def compare(programs, target):
+def compare(programs, target, route):
     """What is wrong with each program, or None. Kiln's exceptions pass through."""
-    batch = Batch(programs).to(target.device)
+    batch = Batch(programs, route).to(target.device)
     exported = _export(batch, target.device)
-    settings = target.settings | {"require_full_compilation": True}
-    compiled = torch_kiln.dynamo.compile(exported, **settings)
+    compiled = _compile(exported, target, route)
     waiting = [list(program.runs) for program in programs]
     faults, first = [None] * len(programs), None
     while any(waiting):
@@ -176,16 +190,16 @@ def compare(programs, target):
     return faults
 
 
-def judge(programs, target):
+def judge(programs, target, route="whole"):
     """A verdict on each program. The one behind an exception is found by halving."""
     try:
-        return [Verdict("wrong", fault) if fault else RIGHT for fault in compare(programs, target)]
+        return [Verdict("wrong", fault) if fault else RIGHT for fault in compare(programs, target, route)]
     except Exception as error:  # noqa: BLE001
         failure = Verdict("untraceable" if isinstance(error, UntraceableError) else "raised", repr(error))
     if len(programs) == 1:
         return [failure]
     half = len(programs) // 2
-    verdicts = judge(programs[:half], target) + judge(programs[half:], target)
+    verdicts = judge(programs[:half], target, route) + judge(programs[half:], target, route)
     if set(verdicts) == {RIGHT}:
         verdicts[0] = Verdict(failure.kind, f"in one engine with the next {len(programs) - 1}, {failure.detail}")
     return verdicts

@@ -9,10 +9,10 @@ from fuzz.shrink import shrink
 from fuzz.steps import generate
 
 
-@pytest.mark.parametrize("first", [0, 12])
-def test_random_programs(target, first):
-    programs = [generate(seed) for seed in range(first, first + 12)]
-    for program, verdict in zip(programs, judge(programs, target), strict=True):
+@pytest.mark.parametrize(("route", "seeds"), [("whole", range(12)), ("pieces", range(12, 18)), ("file", range(18, 24))])
+def test_random_programs(target, route, seeds):
+    programs = [generate(seed) for seed in seeds]
+    for program, verdict in zip(programs, judge(programs, target, route), strict=True):
         assert verdict == RIGHT, str(program)
 
 
