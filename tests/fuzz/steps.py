@@ -298,8 +298,10 @@ def convolve(d):
     else:
         weight = d.leaf([filters, channels // groups, *window], x.dtype, weight=0.8)
         code = f"F.conv{rank}d({x}, {weight}, {bias}, {stride}, {padding}, {dilation}, {groups})"
-    y = d.let(code, Rule.SUMS)
-    if d.chance(0.2):
+    # A batch norm is folded into the weights, which are then no longer whole numbers.
+    normalizes = d.chance(0.2)
+    y = d.let(code, Rule.SUMS | Rule.ROUNDS if normalizes else Rule.SUMS)
+    if normalizes:
         mean, variance = (d.leaf([filters], x.dtype, fill, weight=1) for fill in ("whole", "positive"))
         y = d.let(f"F.batch_norm({y}, {mean}, {variance}, {variance}, {mean})", Rule.ROUNDS)
     epilogue(d, y)
