@@ -4,6 +4,6 @@
 namespace kiln {
 
 // Called now and then on the thread that compiles. It stops the compile by throwing. Set it once, before any compile.
-inline void (*check_for_interrupt)() = [] {};
+extern void (*check_for_interrupt)();
 
 }  // namespace kiln

@@ -1,0 +1,7 @@
+#include "support/interrupt.h"
+
+namespace kiln {
+
+void (*check_for_interrupt)() = [] {};
+
+}  // namespace kiln
