@@ -46,8 +46,10 @@ def cosines(name: str, text: str, device: str, cases: list[tuple[str, str]]) -> 
     found = {}
     for kind, mode in cases:
         activations, calibrated = MODES[mode]
-        settings = {"quantize_activations": activations, "calibration_dataloader": seen if calibrated else None}
-        compiled = torch_kiln.dynamo.compile(program, quantize=kind, device=device, **settings)
+        loader = seen if calibrated else None
+        compiled = torch_kiln.dynamo.compile(
+            program, quantize=kind, quantize_activations=activations, calibration_dataloader=loader, device=device
+        )
         found[kind, mode] = F.cosine_similarity(embeddings(compiled, scored), exact)
     return found
 

@@ -20,7 +20,7 @@ class Classifier:
     def __init__(self, model: nn.Module, device: str) -> None:
         self.model, self.device = model, device
 
-    @serve.batch(max_batch_size=LARGEST_BATCH, batch_wait_timeout_s=0.002)
+    @serve.batch(max_batch_size=LARGEST_BATCH, batch_wait_timeout_s=0.002)  # type: ignore[untyped-decorator]
     async def classify(self, images: list[Tensor]) -> list[list[float]]:
         """One engine serves a batch of any size in its range, so requests are neither padded nor held back."""
         scores: list[list[float]] = self.model(torch.stack(images).to(self.device)).tolist()

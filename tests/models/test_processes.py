@@ -11,6 +11,11 @@ HERE = Path(__file__).parent
 
 
 def run(command, **variables):
+    """Torchrun's store and Ray's replicas listen on every interface, so they get a network that has only loopback."""
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if subprocess.run([*alone, "true"], check=False).returncode:
+        pytest.skip("needs iproute2, and permission to make a network namespace")
+    command = [*alone, *command]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, done.stderr[-6000:]
     return done.stdout + done.stderr
@@ -25,15 +30,11 @@ def test_tensor_parallel_under_torchrun():
 
 
 def test_ray_serve_replicas(tmp_path):
-    """Ray's replicas listen on every interface, so they get a network of their own that has only loopback."""
     pytest.importorskip("ray.serve")
-    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if subprocess.run([*alone, "true"], check=False).returncode:
-        pytest.skip("needs iproute2, and leave to make a network namespace")
     # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     run(
-        [*alone, sys.executable, HERE / "replicas.py"],
+        [sys.executable, HERE / "replicas.py"],
         HOME=str(tmp_path),
         PYTHONPATH=os.pathsep.join([str(HERE.parents[1]), *sys.path]),
         RAY_USAGE_STATS_ENABLED="0",
