@@ -60,9 +60,7 @@ class Job:
 
     def __init__(self, workload: str, contenders: list[str], options: argparse.Namespace) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["torch_kiln", "torch._dynamo", "timm", "transformers.modeling_utils"]
-        )
+        context.set_forkserver_preload(["torch_kiln", "torch._dynamo", "timm", "transformers.modeling_utils"])
         self.identity = {"workload": workload, "contender": contenders[0], "size": ""}
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(workload, contenders, options, theirs))

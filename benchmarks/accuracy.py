@@ -30,3 +30,14 @@ def share_of_allowed_error(actual: list[Any], eager: list[Any], exact: list[Any]
         error = (mine - truth).abs().max().nan_to_num(torch.inf)
         worst = max(worst, float(error / allowed) if error > 0 else 0.0)
     return worst
+
+
+def smallest_cosine(actual: list[Any], exact: list[Any]) -> float:
+    """Over the floating-point outputs of several calls, each taken as one vector. NaN counts as -1."""
+    pairs = zip(pytree.tree_leaves(actual), pytree.tree_leaves(exact), strict=True)
+    cosines = [
+        torch.cosine_similarity(a.double().flatten(), b.double().flatten(), 0)
+        for a, b in pairs
+        if b.is_floating_point()
+    ]
+    return float(torch.stack(cosines).nan_to_num(-1).min())

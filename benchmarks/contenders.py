@@ -52,12 +52,12 @@ def graphed(function: Function, example: Inputs) -> Function:
     return replay
 
 
-def kiln(_model: nn.Module, export: Export, architecture: int = 0) -> ForSize:
+def kiln(_model: nn.Module, export: Export, **settings: Any) -> ForSize:
     program = export()
     device = next(iter(program.parameters())).device
-    compiled = torch_kiln.dynamo.compile(
-        program, require_full_compilation=True, device=device, gpu_architecture=architecture
-    )
+    if settings.get("quantize_activations"):
+        settings["calibration_dataloader"] = [program.example_inputs[0]]
+    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, device=device, **settings)
     return lambda _example: compiled
 
 
@@ -96,9 +96,16 @@ def tuned(model: nn.Module, _export: Export, options: dict[str, Any]) -> ForSize
     return partial(graphed, torch.compile(with_channels_last(model), dynamic=False, options=options))
 
 
+QUANTIZED: dict[str, dict[str, Any]] = {
+    "kiln-int8-weights": {"quantize": "int8"},
+    "kiln-fp8-weights": {"quantize": "fp8"},
+    "kiln-int8": {"quantize": "int8", "quantize_activations": True},
+    "kiln-fp8": {"quantize": "fp8", "quantize_activations": True},
+}
 CONTENDERS: dict[str, Callable[[nn.Module, Export], ForSize]] = {
     "kiln": kiln,
-    "kiln-ampere": partial(kiln, architecture=80),
+    "kiln-ampere": partial(kiln, gpu_architecture=80),
+    **{name: partial(kiln, **settings) for name, settings in QUANTIZED.items()},
     "kiln-backend": kiln_backend,
     "eager": eager,
     "graph": eager_graph,

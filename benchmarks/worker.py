@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 
-from benchmarks.accuracy import share_of_allowed_error
+from benchmarks.accuracy import share_of_allowed_error, smallest_cosine
 from benchmarks.catalog import build
-from benchmarks.contenders import CONTENDERS, Function, Inputs
+from benchmarks.contenders import CONTENDERS, QUANTIZED, Function, Inputs
 from benchmarks.workloads import Size, place
 from torch_kiln._measure import call_seconds
 
 INPUT_SETS = 4
 CHANGING_INPUT_SETS = 48
+LEAST_COSINE = 0.98  # Of a quantized model with random weights.
 PROFILES = 5
 
 
@@ -94,13 +95,18 @@ class Worker:
         # The ratio of two errors needs several samples, and a fixed tolerance does not.
         is_exact = self.model is self.exact and self.options.device == "cpu"
         chosen = input_sets[:1] if is_exact else input_sets
+        torch.cuda.empty_cache()  # Many processes share the GPU's memory.
         with self.finding(contender, label) as found:
             # Before eager, which would write the state that it should have written.
             actual = results(function, self.dtype)
             eager = results(self.model, self.dtype)
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 exact = eager if is_exact else results(self.exact, torch.float32)
-            found["error"] = share_of_allowed_error(actual, eager, exact)
+            if contender in QUANTIZED:
+                found["cosine"] = smallest_cosine(actual, exact)
+                found["error"] = (1 - found["cosine"]) / (1 - LEAST_COSINE)
+            else:
+                found["error"] = share_of_allowed_error(actual, eager, exact)
             if found["error"] > 1:
                 found["failure"] = f"its error is {found['error']:.3g} times what is allowed"
 
