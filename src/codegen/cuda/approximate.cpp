@@ -43,8 +43,9 @@ std::optional<std::string> approximation(Printer& out, Expr apply) {
 
 }  // namespace
 
-void approximate_for(Printer& out, const Store& store) {
-  if (is_half(store.place->dtype) && std::ranges::none_of(collect({store.value}, Kind::Apply), is_step)) {
+void approximate_for(Printer& out, const Store& store, bool is_quantized) {
+  if (is_quantized ||
+      (is_half(store.place->dtype) && std::ranges::none_of(collect({store.value}, Kind::Apply), is_step))) {
     out.use_shortcuts(approximation);
   }
 }

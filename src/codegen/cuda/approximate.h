@@ -5,7 +5,7 @@
 
 namespace kiln::cuda {
 
-// Lets the printer use them, if this store rounds their error away.
-void approximate_for(Printer& out, const Store& store);
+// Lets the printer use them, if this store rounds their error away, or quantization has made a larger one.
+void approximate_for(Printer& out, const Store& store, bool is_quantized = false);
 
 }  // namespace kiln::cuda

@@ -96,7 +96,7 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
 }
 
 std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes) {
-  approximate_for(out, product.store);
+  approximate_for(out, product.store, multiplies_codes(*product.node));
 
   std::string code =
       text("using Element = {};\nstatic constexpr int kLanes = {};\nstatic constexpr bool kBIsWeight = {};\n",
