@@ -12,6 +12,7 @@ import torch_kiln
 
 # One arena would hide overruns from a sanitizer.
 SEPARATE_BUFFERS = "KILN_TEST_SEPARATE_BUFFERS" in os.environ
+GPU_ARCHITECTURE = int(os.environ.get("KILN_TEST_ARCHITECTURE", "0"))
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 2e-4, torch.float64: 1e-9}
 
 
@@ -50,6 +51,7 @@ class Target:
             "simulator": self.simulator,
             "disable_tf32": True,
             "separate_buffers": SEPARATE_BUFFERS,
+            "gpu_architecture": GPU_ARCHITECTURE,
         }
 
     def place(self, value):

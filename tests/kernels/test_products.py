@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from harness import CPU, Target, as_module
+from harness import CPU, GPU_ARCHITECTURE, Target, as_module
 
 D = Dim.DYNAMIC
 HALVES = [torch.float16, torch.bfloat16]
@@ -316,7 +316,7 @@ def test_branches_that_run_side_by_side(target):
     sizes = [5, 40] + [9000, 100] * 10 * (target.device == "cuda")
     model, runs = Branches().half(), [(torch.randn(rows, 64).half(),) for rows in sizes]
     compiled = target.check(model, *runs, dynamic_shapes=({0: D},), tolerance=1e-2)
-    if target.device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
+    if target.device == "cuda" and (GPU_ARCHITECTURE or 10 * torch.cuda.get_device_capability()[0]) >= 90:
         assert any("#define KILN_RUNS_BESIDE true" in source for _, source in compiled._engines[0].kernel_sources())
 
 
