@@ -71,9 +71,8 @@ class Level(nn.Module):
             coarse = self.inner(self.shrink(x), time, prompt)
             x = torch.cat([x, self.grow(F.interpolate(coarse, size=x.shape[2:]))], 1)
         x = self.ascend(x, time)
-        if self.transformers:
-            x = self.transformers[1](x, prompt)
-        return x
+        result: Tensor = self.transformers[1](x, prompt) if self.transformers else x
+        return result
 
 
 class UNet(nn.Module):
