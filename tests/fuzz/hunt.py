@@ -29,13 +29,14 @@ def parse():
 
 def load(options):
     """Only workers import PyTorch."""
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # There are more threads than cores.
     import torch
 
     from conftest import TARGETS
     from fuzz.judge import judge
     from fuzz.steps import generate
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(3 if options.target == "cpu" else 1)  # CPU kernels split their work by the threads.
     warnings.simplefilter("ignore", UserWarning)  # Such as the variance of one element.
     return generate, lambda programs: judge(programs, TARGETS[options.target], options.route)
 
