@@ -294,12 +294,13 @@ def inline(node: Node, body: Graph, inputs: Sequence[Any], *, keep_origins: bool
     several = isinstance(value_of(node), list | tuple) or any(map(is_item, node.users))
     for reader in list(node.users) if several else [node]:
         if reader.users:
-            _replace(reader, results[reader.args[1] if several else 0])
+            replace_uses(reader, results[reader.args[1] if several else 0])
         graph.erase_node(reader)
     if several:
         graph.erase_node(node)
 
 
-def _replace(node: Node, value: Any) -> None:
+def replace_uses(node: Node, value: Any) -> None:
+    """Makes the node's users read the value, which need not be a node."""
     for user in list(node.users):
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: value if each is node else each)

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_kiln import _core
 from torch_kiln import _graphs as graphs
-from torch_kiln._aliases import split_off_views
+from torch_kiln._aliases import RESULT, split_off_views
 from torch_kiln._assumptions import without_assumptions
 from torch_kiln._casts import spell_out_autocast
 from torch_kiln._decompositions import decomposition_of
@@ -79,6 +79,7 @@ class Lowering:
         expose_zero_points(program)
         self.simplify(program.graph)
         _make_outputs_fresh(program.graph)
+        _put_in_constants(views, program.graph)
         return views
 
     def serialize(self, graph: Graph) -> Serializer:
@@ -184,6 +185,15 @@ class Lowering:
 
 def _makers(node: Node) -> tuple[object, ...]:
     return node.meta.get(INSIDE) or ()
+
+
+def _put_in_constants(views: Graph, graph: Graph) -> None:
+    """Tracing again turns a size that export has fixed into a number, which no step of a call would then give."""
+    results = graphs.outputs(graph)
+    for node in graphs.placeholders(views):
+        if RESULT in node.meta and not isinstance(results[node.meta[RESULT]], Node):
+            graphs.replace_uses(node, results[node.meta[RESULT]])
+            views.erase_node(node)
 
 
 def _make_outputs_fresh(graph: Graph) -> None:

@@ -38,3 +38,14 @@ def test_a_long_chain_of_reshaped_transposes(target, between):
         return x + 1
 
     target.check(model, [torch.arange(210).view(6, 35)])
+
+
+def test_a_result_that_is_a_view_by_a_size_that_export_has_fixed(target):
+    def model(x, y):
+        rows = x.shape[0]
+        head = y[:rows]
+        changed = y.clone()
+        changed[:1].add_(1)  # A write through a view has the graph traced again.
+        return head, x.reshape(x.shape[1], rows, 5, 2), changed, rows
+
+    target.check(model, [torch.randn(4, 4, 2, 5), torch.arange(8)], dynamic_shapes=[{0: Dim.AUTO}, None])
