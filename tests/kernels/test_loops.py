@@ -99,6 +99,18 @@ def test_all_bags_are_one_launch_that_writes_the_concatenation(target):
     assert len(steps(compiled)) == (len(widths) if target.device == "cpu" and not target.simulator else 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rows_that_collide_all_add_up(target, dtype):
+    """Small whole numbers add exactly, in any order."""
+    runs = [
+        (torch.ones(7, width, dtype=dtype), torch.randint(7, (300,)), torch.randint(4, (300, width)).to(dtype))
+        for width in (16, 4, 6)
+    ]
+    target.check(
+        lambda base, rows, updates: base.index_add(0, rows, updates), *runs, dynamic_shapes=({1: D}, {}, {1: D})
+    )
+
+
 def test_a_cache_update_does_not_copy_the_cache(target):
     def f(cache, position, entry):
         cache.index_copy_(1, position, entry * 2)

@@ -67,9 +67,14 @@ void print_stores(Printer& out, const std::vector<Store>& lanes, const std::stri
   const auto values = mapped(lanes, [&](const Store& store) {
     return store.combine == ScalarOp::Copy ? out.unrounded(store.value) : out.value(store.value);
   });
-  const bool alike = first.combine == ScalarOp::Copy &&
+  const bool adds_floats = first.combine == ScalarOp::Add && first.place->dtype == DType::F32 && lanes.size() % 4 == 0;
+  const bool alike = (first.combine == ScalarOp::Copy || adds_floats) &&
                      std::ranges::count(lanes, first.condition, &Store::condition) == std::ssize(lanes);
   if (alike && out.is_vector(mapped(lanes, std::mem_fn(&Store::place)), may_assume)) {
+    for (size_t lane = 0; adds_floats && lane < lanes.size(); lane += 4) {
+      guarded(first, text("add_atomically({}, {{{}}})", address(lanes[lane]), join(slice_of(values, lane, lane + 4))));
+    }
+    if (adds_floats) return;
     if (const auto copied = out.whole_vector(mapped(lanes, std::mem_fn(&Store::value)))) {
       return guarded(first, text("*(Vector<{}, {}>*)({}) = {}", storage_name(first.place->dtype), lanes.size(),
                                  address(first), *copied));

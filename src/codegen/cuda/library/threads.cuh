@@ -155,6 +155,17 @@ KILN_INLINE void combine_atomically(T* address, Wide<T> value) {
   }
 }
 
+// Hopper adds a whole aligned vector at once.
+KILN_INLINE void add_atomically(f32* address, const f32 (&values)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3])
+               : "memory");
+#else
+  for (int i = 0; i < 4; ++i) atomicAdd(address + i, values[i]);
+#endif
+}
+
 // Which of a launch's parts this block belongs to, given where the blocks of each end.
 struct Part {
   int index;
