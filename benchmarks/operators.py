@@ -54,7 +54,8 @@ class Row:
 
 def build(function: Callable[..., Any], example: tuple[Tensor, ...], shapes: Any) -> Callable[..., Any]:
     program = torch.export.export(Function(function), example, dynamic_shapes=shapes)
-    return torch_kiln.dynamo.compile(program, require_full_compilation=True)
+    compiled: Callable[..., Any] = torch_kiln.dynamo.compile(program, require_full_compilation=True)
+    return compiled
 
 
 def device_microseconds(function: Callable[..., Any], input_sets: Sequence[tuple[Tensor, ...]]) -> float:

@@ -50,6 +50,11 @@ void connect_to_pytorch() {
   const auto api = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));
   pytorch = {static_cast<const DLPackExchangeAPI*>(api.data()), tensor_type.release(),
              nb::object(torch.attr("_C").attr("_increment_version")).release()};
+  // Only the header is the same in every major version.
+  if (const auto major = pytorch.api->header.version.major; major != DLPACK_MAJOR_VERSION) {
+    fail(Fault::Environment, "this PyTorch speaks DLPack {}, and this Kiln speaks {}: it needs a newer Kiln", major,
+         DLPACK_MAJOR_VERSION);
+  }
 }
 
 TensorView view_of(nb::handle tensor, std::string_view name) {
