@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.export import Dim
 
+from harness import CPU
+
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_arithmetic_on_positions_passes_32_bits(target, dynamic):
@@ -49,3 +51,15 @@ def test_a_result_that_is_a_view_by_a_size_that_export_has_fixed(target):
         return head, x.reshape(x.shape[1], rows, 5, 2), changed, rows
 
     target.check(model, [torch.randn(4, 4, 2, 5), torch.arange(8)], dynamic_shapes=[{0: Dim.AUTO}, None])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_sum_of_floats_does_not_drift(axis):
+    """The example is small, so no pass splits the sums."""
+
+    def model(x):
+        return x.sum(axis)
+
+    compiled = CPU.compile(model, [torch.ones(8, 9)], dynamic_shapes=[[Dim.DYNAMIC] * 2])
+    x = torch.full((1_000_000, 2) if axis == 0 else (2, 1_000_000), 0.1)
+    torch.testing.assert_close(compiled(x).double(), model(x.double()), rtol=1e-5, atol=0)

@@ -10,6 +10,7 @@ using Kind = ExprNode::Kind;
 
 // Running totals for this many columns stay in the first-level cache.
 constexpr int kChunk = 1024;
+constexpr int kLongestFloatSum = 4096;
 
 Axis named_axis(Printer& out, Expr reduction, const std::string& name) {
   const Sym extent = reduced_axis(reduction).extent;
@@ -24,26 +25,45 @@ std::string identity_text(Expr reduction) {
   return literal_text(identity_of(reduction->op, reduction->dtype), reduction->dtype);
 }
 
+// A float32 total rounds away more of each element as it grows, so a long one is kept in float64.
+bool is_long_sum(Expr reduction) {
+  return reduction->op == ScalarOp::Add && reduction->dtype == DType::F32 && !reduction->end.varies() &&
+         !always(reduction->end <= kLongestFloatSum);
+}
+
 void reduce_one_row(Printer& out, Expr reduction, const Axis& axis) {
   const Expr element = element_at(out, reduction, axis);
-  const std::string total = out.fresh_name("total");
-  out.line("auto {} = {};", total, identity_text(reduction));
+  const auto reduce = [&](const std::string& begin, const std::string& end) {
+    const std::string total = out.fresh_name("total");
+    out.line("auto {} = {};", total, identity_text(reduction));
+    vector_loop(
+        out, axis, begin, end, {element},
+        [&] { out.line("{} = {};", total, out.accumulated(reduction, element, total)); },
+        text(" reduction(by_{} : {})", reduction->op, total));
+    return total;
+  };
   const std::string begin = out.index(reduction->begin);
-  vector_loop(
-      out, axis, begin, out.index(reduction->end), {element},
-      [&] { out.line("{} = {};", total, out.accumulated(reduction, element, total)); },
-      text(" reduction(by_{} : {})", reduction->op, total));
-  out.define(reduction, total);
+  const std::string end = out.index(reduction->end);
+  if (!is_long_sum(reduction)) return out.define(reduction, reduce(begin, end));
+  const std::string sum = out.fresh_name("sum");
+  out.line("f64 {} = 0;", sum);
+  out.block(text("for (i64 run = {}; run < {}; run += {})", begin, end, kLongestFloatSum), [&] {
+    out.line("const i64 run_end = op::min<i64>(run + {}, {});", kLongestFloatSum, end);
+    out.line("{} += {};", sum, reduce("run", "run_end"));
+  });
+  out.define(reduction, text("f32({})", sum));
 }
 
 // Reduces a chunk of neighbouring rows side by side.
 void reduce_columns(Printer& out, Expr reduction, const Axis& across) {
   const std::string totals = out.fresh_name("totals");
   const std::string total = totals + "[i - first]";
-  out.line("alignas(64) {} {}[{}];", register_name(reduction->dtype), totals, kChunk);
+  const bool widens = is_long_sum(reduction);
+  out.line("alignas(64) {} {}[{}];", register_name(widens ? DType::F64 : reduction->dtype), totals, kChunk);
   out.line("for (i64 i = first; i < past; ++i) {} = {};", total, identity_text(reduction));
   const auto add_element = [&](Expr element) {
-    out.line("{} = {};", total, out.accumulated(reduction, element, total));
+    out.line("{} = {};", total,
+             widens ? text("{} + {}", total, out.value(element)) : out.accumulated(reduction, element, total));
   };
   const Expr element = element_at(out, reduction, named_axis(out, reduction, "r"));
   const auto loop_head = [&] {
@@ -57,7 +77,7 @@ void reduce_columns(Printer& out, Expr reduction, const Axis& across) {
     if (always(reduction->end <= 32)) out.line("#pragma GCC unroll 32");
     out.block(head, [&] { vector_loop(out, across, "first", "past", {element}, [&] { add_element(element); }); });
   }
-  out.define(reduction, total);
+  out.define(reduction, widens ? text("f32({})", total) : total);
 }
 
 Sym reduced_work(const Loops& loops) {
