@@ -45,12 +45,14 @@ def chosen_sizes(listed: dict[str, Size], kinds: list[str]) -> dict[str, Size]:
 class Worker:
     """Sends each finding as a dict that names its workload, contender and size."""
 
-    def __init__(self, name: str, options: argparse.Namespace, parent: Connection) -> None:
+    def __init__(self, name: str, options: argparse.Namespace, parent: Connection, *, checks: bool) -> None:
         self.name, self.options, self.parent = name, options, parent
         self.dtype = getattr(torch, options.dtype)
         self.workload = build(name, options.device)
         self.exact = self.workload.module
-        self.model = self.exact if self.dtype == torch.float32 else copy.deepcopy(self.exact).to(self.dtype)
+        self.model = (copy.deepcopy(self.exact) if checks and self.dtype != torch.float32 else self.exact).to(
+            self.dtype
+        )
         self.sizes = chosen_sizes(self.workload.sizes, options.sizes)
         self.input_sets = {label: self.draw([size] * INPUT_SETS) for label, size in self.sizes.items()}
         self.ready: list[tuple[str, str, Function]] = []
@@ -132,8 +134,8 @@ def serve(name: str, contenders: list[str], options: argparse.Namespace, parent:
     with torch.no_grad():
         threads = torch.get_num_threads()
         torch.set_num_threads(max(1, threads // options.jobs) if options.device == "cuda" else threads)
-        worker = Worker(name, options, parent)
-        for contender in contenders:
+        worker = Worker(name, options, parent, checks=contenders[0].startswith("kiln"))
+        for contender in contenders if worker.sizes else []:
             worker.prepare(contender)
         if options.device == "cuda":
             torch.cuda.synchronize()
