@@ -14,7 +14,9 @@ import torch
 import torch_kiln
 from harness import CPU, assert_same
 from torch_kiln import _core
+from torch_kiln._program import from_exported
 from torch_kiln.command import main
+from torch_kiln.command._models import _load
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 RANGE = "[(1,4);(3,4);(8,4)]"
@@ -144,6 +146,11 @@ def test_the_commands_on_the_gpu_beside_all_peers(kiln, saved):
     assert [(row["name"], row["failure"]) for row in rows] == [
         (name, "") for name in ("kiln", "eager", "inductor", "aoti")
     ]
+
+
+def test_moving_a_program_to_another_device_shuts_no_size_out(saved):
+    program = _load(saved[0] / "m.pt2", torch.device("meta"))
+    assert from_exported(program).all_guards() == []
 
 
 def test_inspect_and_ops(kiln, tmp_path):

@@ -1,6 +1,7 @@
 """The model files that commands take, and the inputs that go with them."""
 
 import argparse
+import contextlib
 import dataclasses
 import logging
 import os
@@ -20,6 +21,7 @@ from torch_kiln._compile import check_support, compile_module
 from torch_kiln._errors import FileError, InputError
 from torch_kiln._input import Input
 from torch_kiln._module import CompiledModule
+from torch_kiln._program import fake_mode_of
 from torch_kiln._samples import described, random_leaves, resized
 from torch_kiln._torchscript import in_precision_of_inputs
 from torch_kiln.command._tensor_files import read_leaves, split_name
@@ -119,7 +121,10 @@ def _load(path: Path, device: torch.device) -> Any:
         raise FileError(f"cannot open {path}: {cause}") from error
     tensors = [*program.state_dict.values(), *_user_inputs(program)]
     is_there = any(isinstance(each, torch.Tensor) and each.device == device for each in tensors)
-    return program if is_there else move_to_device_pass(program, device)
+    # Moving a fake tensor asks whether its sizes are 1, which must not shut those sizes out.
+    shape_env = fake_mode_of([node.meta.get("val") for node in program.graph.nodes]).shape_env
+    with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+        return program if is_there else move_to_device_pass(program, device)
 
 
 def _user_inputs(program: ExportedProgram) -> list[Any]:
