@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
+from benchmarks.accuracy import share_of_allowed_error
 from harness import CPU, TOLERANCES, assert_same
 
 AUTOCAST = {"enable_autocast": True}
@@ -149,5 +150,8 @@ def test_a_graph_exported_under_autocast(target, dtype):
     with torch.no_grad(), torch.autocast(target.device, dtype):
         expected, program = model(*inputs), target.export(model, inputs)
     compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, **target.settings)
-    assert_same(compiled(*inputs), expected, TOLERANCES[dtype])
+    with torch.no_grad():
+        exact = model(*inputs)
+    # Two runs in half precision each stray from float32, so one is no yardstick for the other.
+    assert share_of_allowed_error([compiled(*inputs)], [expected], [exact]) <= 1
     assert set(types_of(compiled, "convolution|attention")) == {str(dtype).removeprefix("torch.")}
