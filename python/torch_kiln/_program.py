@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graphs import SOURCE, Source, from_module, insert_call, outputs, placeholders, set_outputs, value_of
 from torch_kiln._guards import read_guards
+from torch_kiln._needless_guards import needless_guards
 from torch_kiln._sizes import INT64_MAX, Size, Sizes, limits_of
 
 
@@ -52,16 +53,14 @@ class Program:
         return {node.meta[SOURCE]: node for node in placeholders(self.graph)}
 
     def all_guards(self) -> list[Any]:
-        """Lowering may add guards, so this is final only after it.
-
-        One that PyTorch added for itself counts too: a later branch of the model's on the same condition leaves none.
-        """
+        """Lowering may add guards, so this is final only after it."""
         if self.guards is None:
             return []
         shape_env = self.sizes.shape_env
         found = [*self.guards, *(guard.expr for guard in shape_env.guards)]
         distinct = dict.fromkeys(map(shape_env.replace, found))
-        return [guard for guard in distinct if not _always_holds(guard)]
+        needless = set() if self.takes_new_guards else set(needless_guards(self.graph))
+        return [guard for guard in distinct if guard not in needless and not _always_holds(guard)]
 
     def device(self) -> torch.device:
         """Where the model is. One on a GPU may still keep a few tensors on the CPU."""

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from torch_kiln import _graphs as graphs
 from torch_kiln._graphs import SOURCE, SUBGRAPH, SYMBOLIC, value_of
+from torch_kiln._places import frames_of
 from torch_kiln._sizes import INT64_MAX, INT64_MIN, Size, Sizes, expression_of, keys_in
 
 # A node's position in the serialized graph, and one of its results.
@@ -49,7 +50,7 @@ def plain_path(path: str) -> str:
 
 def source_line(node: Node) -> str:
     """The innermost line outside PyTorch that the node came from."""
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = frames_of(node)
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else ""
 

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 import torch_kiln
 from harness import CPU
+from torch_kiln._needless_guards import decides_nothing
 
 
 def branch_after_attention(q, k):
@@ -58,3 +59,33 @@ def test_tracing_leaves_pytorchs_tables_as_they_were():
     x = torch.rand(1, 1, 4, 8)
     CPU.compare(torch_kiln.compile(model, [x], **CPU.settings), model, [(x,), (-x,)])
     assert attend in torch.overrides.get_testing_overrides()
+
+
+def differ(a, b):
+    return a.shape[2] != b.shape[2]
+
+
+class Straight(torch.nn.Module):
+    def forward(self, q, k):
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(q, k, k, is_causal=True).relu()
+
+
+class Compares(Straight):
+    def forward(self, q, k):
+        return super().forward(q, k) * (q.shape[2] != k.shape[2])
+
+
+class AsksAnother(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Straight()
+
+    def forward(self, q, k):
+        return self.inner(q, k) * [1, 2][differ(q, k)]
+
+
+@pytest.mark.parametrize("model", [Straight(), Compares(), AsksAnother()])
+def test_the_guard_is_needless_only_where_the_source_shows_no_branch(model):
+    arguments = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
+    assert decides_nothing(torch.export.export(model, arguments).graph) == (type(model) is Straight)

@@ -89,7 +89,7 @@ def _():
         return rand(2, 2, nq, 8), rand(2, 2, nk, 8), rand(2, 2, nk, 8)
 
     nq, nk = Dim("nq", min=1, max=32), Dim("nk", min=1, max=32)
-    return Case(M(), runs=[make(4, 6), make(1, 9), make(13, 12)], dynamic_shapes=({2: nq}, {2: nk}, {2: nk}))
+    return Case(M(), runs=[make(4, 6), make(1, 9), make(13, 13)], dynamic_shapes=({2: nq}, {2: nk}, {2: nk}))
 
 
 @case("reshape_with_two_dynamic_dims", source="pytorch/TensorRT#1115")
