@@ -59,7 +59,7 @@ class Program:
         shape_env = self.sizes.shape_env
         found = [*self.guards, *(guard.expr for guard in shape_env.guards)]
         distinct = dict.fromkeys(map(shape_env.replace, found))
-        needless = set() if self.takes_new_guards else set(needless_guards(self.graph))
+        needless = set() if self.takes_new_guards else needless_guards(self.graph, distinct)
         return [guard for guard in distinct if guard not in needless and not _always_holds(guard)]
 
     def device(self) -> torch.device:

@@ -89,3 +89,22 @@ class AsksAnother(torch.nn.Module):
 def test_the_guard_is_needless_only_where_the_source_shows_no_branch(model):
     arguments = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
     assert decides_nothing(torch.export.export(model, arguments).graph) == (type(model) is Straight)
+
+
+def test_the_guard_goes_from_a_model_with_no_branch_whatever_is_added_to_its_graph(target):
+    class Projected(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(16, 16)
+
+        def forward(self, q, k):
+            return torch.nn.functional.scaled_dot_product_attention(self.layer(q), k, k, is_causal=True)
+
+    q, k = torch.randn(1, 2, 4, 16), torch.randn(1, 2, 6, 16)
+    model = Projected()
+    program = target.export(model, (q, k), dynamic_shapes=[{2: Dim.DYNAMIC}] * 2)
+    # The question that CUDA's attention asks.
+    first, second = (node.meta["val"].shape[2] for node in program.graph.find_nodes(op="placeholder")[-2:])
+    assert first != second
+    compiled = torch_kiln.dynamo.compile(program, quantize="int8", **target.settings)
+    target.compare(compiled, model, [(q, k), (k, k.clone())], tolerance=3e-2)

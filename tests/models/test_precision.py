@@ -146,12 +146,12 @@ def test_a_graph_exported_under_autocast(target, dtype):
         x[:, 0] += 1
         return weights, torch.einsum("bij,bkj->bik", x, x.float()), torch.cdist(x, x + 1), F.mse_loss(x, x * 2)
 
-    inputs = target.place(images())
-    with torch.no_grad(), torch.autocast(target.device, dtype):
-        expected, program = model(*inputs), target.export(model, inputs)
-    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, **target.settings)
+    # Two runs in half precision each stray from float32, and comparing how far takes many samples.
+    runs = [target.place(images()) for _ in range(32)]
     with torch.no_grad():
-        exact = model(*inputs)
-    # Two runs in half precision each stray from float32, so one is no yardstick for the other.
-    assert share_of_allowed_error([compiled(*inputs)], [expected], [exact]) <= 1
+        exact = [model(*inputs) for inputs in runs]
+        with torch.autocast(target.device, dtype):
+            eager, program = [model(*inputs) for inputs in runs], target.export(model, runs[0])
+    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, **target.settings)
+    assert share_of_allowed_error([compiled(*inputs) for inputs in runs], eager, exact) <= 1
     assert set(types_of(compiled, "convolution|attention")) == {str(dtype).removeprefix("torch.")}
