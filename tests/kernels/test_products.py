@@ -235,7 +235,8 @@ def test_a_softmax_between_products_is_attention(target, dtype):
     sizes = [(2, 5, 7), (3, 70, 131)] + [(40, 49, 49), (30, 200, 333)] * (target.device == "cuda")
     shapes = (*[{0: D, 2: D}] * 3, {1: D, 2: D}, {0: D, 1: D})
     compiled = check(target, f, [make(*size) for size in sizes], dtype, shapes)
-    assert any("softmax" in name for name in steps_of(compiled)) == (target == CPU)
+    kinds = {name.split("_")[-2] for name, _ in compiled._engines[0].kernel_sources()}
+    assert target == CPU or kinds - {"loops"} == {"attention"}
 
 
 def test_written_out_attention_keeps_the_edges_of_a_softmax(target):
