@@ -1,8 +1,8 @@
 // What must hold of any expression and of any memory plan, on seeded random ones.
 #include <gtest/gtest.h>
 
-#include <map>
 #include <algorithm>
+#include <map>
 #include <random>
 
 #include "runtime/size_program.h"
