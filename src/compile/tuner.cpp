@@ -97,14 +97,14 @@ std::vector<double> time_steps(runtime::Parts parts, const runtime::Backend& bac
   for (const Port& port : concatenated(concatenated(plan.inputs, plan.outputs), plan.weights)) {
     bytes = std::max(bytes, element_count(port.type.shape).hint() * byte_size(port.type.dtype));
   }
-  const runtime::Memory shared = backend.allocate(bytes);
+  runtime::Memory shared = backend.allocate(bytes);
   parts.weights = runtime::Arena([&](int64_t) { return shared; }, true);
   parts.weights.place(std::vector(plan.weights.size(), bytes));
   const auto counts = mapped(plan.inputs, [](const Port& port) { return port.type.shape[0].hint(); });
   constexpr std::array<int64_t, 1> kStrides{1};
-  std::vector<TensorView> inputs;
+  std::vector<TensorView> inputs(counts.size());
   for (size_t i = 0; i < counts.size(); ++i) {
-    inputs.push_back({shared.get(), plan.inputs[i].type.dtype, device, {&counts[i], 1}, kStrides});
+    inputs[i] = {shared.get(), plan.inputs[i].type.dtype, device, {&counts[i], 1}, kStrides};
   }
   const auto sizes = mapped(plan.size_inputs, std::mem_fn(&Sym::hint));
 

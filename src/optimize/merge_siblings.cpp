@@ -14,7 +14,8 @@ Value copy_early(Builder& net, Value value) {
 
 // Whether copying it early visits few nodes. A weight's quantization takes some dozens.
 bool is_shallow(Value value, int& room) {
-  return --room > 0 && std::ranges::all_of(value->operands, [&](Value operand) { return is_shallow(operand, room); });
+  --room;
+  return room > 0 && std::ranges::all_of(value->operands, [&](Value operand) { return is_shallow(operand, room); });
 }
 
 }  // namespace
