@@ -104,7 +104,7 @@ Value picked_products(Builder& net, const Node& node, const std::vector<Value>& 
   const auto gathered = [&](Value operand, const Coordinates& at) {
     const auto indices = mapped(slice_of(x, 1, x.size()),
                                 [&](Value index) { return net.broadcast(net.unsqueeze(index, node.rank()), shape); });
-    return net.copy(Node{op::View{at}, node.dtype, shape}, concatenated({operand}, indices));
+    return net.copy(Node{op::View{at}, operand->dtype, shape}, concatenated({operand}, indices));
   };
   return contract(net, gathered(a, concatenated(slice_of(picked, 0, picked.size() - 1), {k})),
                   gathered(b, concatenated(slice_of(picked, 0, b->rank() - 2), {k, picked.back()})), 1, nullptr,

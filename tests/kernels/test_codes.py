@@ -74,3 +74,17 @@ def test_sibling_projections_of_codes_are_one_product(target):
     compiled = target.check(Projections().half(), (torch.randn(5, 32).half(),))
     assert sum(name.startswith("linear") for name in compiled._engines[0].step_names()) == 1
     assert reads_codes(compiled) == (target != CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half])
+def test_picking_few_results_of_a_product_of_unscaled_codes(target, dtype):
+    class Picked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Buffer(torch.randint(-9, 9, (24, 64), dtype=torch.int8))
+
+        def forward(self, x):
+            rows, columns = torch.tril_indices(24, 24, -12, device=x.device)
+            return F.linear(x.to(dtype), self.weight.to(dtype))[:, rows, columns]
+
+    target.check(Picked(), (torch.randint(-9, 9, (3, 24, 64), dtype=torch.int8),))
