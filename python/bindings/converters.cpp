@@ -14,7 +14,7 @@ namespace {
 
 // The registry outlives the interpreter, so it holds a converter's number and never a Python object.
 nb::object ask(const char* question, int converter, const aten::Node& node) {
-  return nb::module_::import_("torch_kiln._converters").attr(question)(converter, node.key);
+  return nb::module_::import_("torch_kiln._lowering.converters").attr(question)(converter, node.key);
 }
 
 // The graph's inputs are the node's tensors, and then its integers and the constants that the converter made.

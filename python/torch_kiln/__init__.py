@@ -2,18 +2,11 @@
 
 from torch_kiln import dynamo, logging, runtime, ts
 from torch_kiln._backend import offer_names
-from torch_kiln._caches import register_caches
+from torch_kiln._capture.caches import register_caches
 from torch_kiln._compile import compile_module as compile  # noqa: A004
-from torch_kiln._converters import (
-    ConverterPriority,
-    converter,
-    decomposition,
-    load_converters,
-    lowering_pass,
-    unregister,
-)
-from torch_kiln._device import Device, set_device
-from torch_kiln._enums import DeviceType, EngineCapability, Platform, dtype, memory_format
+from torch_kiln._config.device import Device, set_device
+from torch_kiln._config.enums import DeviceType, EngineCapability, Platform, dtype, memory_format
+from torch_kiln._config.input import Input
 from torch_kiln._errors import (
     Error,
     FileError,
@@ -25,17 +18,24 @@ from torch_kiln._errors import (
     PlatformError,
     UnsupportedOperatorError,
 )
-from torch_kiln._explain import explain
 from torch_kiln._features import ENABLED_FEATURES, dump_build_info, get_build_info
 from torch_kiln._features import VERSION as __version__
-from torch_kiln._files import cmake_prefix_path
-from torch_kiln._input import Input
+from torch_kiln._files.kiln_file import cmake_prefix_path
+from torch_kiln._files.saving import convert_method_to_trt_engine, load, save
+from torch_kiln._inspection.explain import explain
+from torch_kiln._inspection.verify import MismatchError, verify
+from torch_kiln._lowering.converters import (
+    ConverterPriority,
+    converter,
+    decomposition,
+    load_converters,
+    lowering_pass,
+    unregister,
+)
 from torch_kiln._module import CompiledModule
 from torch_kiln._mutable import MutableTorchTensorRTModule
 from torch_kiln._paths import add_paths
 from torch_kiln._refit import refit_module_weights
-from torch_kiln._saving import convert_method_to_trt_engine, load, save
-from torch_kiln._verify import MismatchError, verify
 from torch_kiln.dynamo import cross_compile_for_windows, load_cross_compiled_exported_program
 
 add_paths()

@@ -14,16 +14,16 @@ from torch._dynamo.utils import get_static_address_type
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils import _pytree as pytree
 
-from torch_kiln import _graphs as graphs
-from torch_kiln._build import Build
+from torch_kiln._building.build import Build
+from torch_kiln._capture.program import Parameter, Program, fake_mode_of
+from torch_kiln._capture.shape_rules import exact_shape_rules
+from torch_kiln._capture.wrappers import has_wrapper_tensors, on_plain_tensors
 from torch_kiln._compile import finish
+from torch_kiln._config.settings import parse_settings
 from torch_kiln._errors import Error
-from torch_kiln._graphs import SOURCE, Source
-from torch_kiln._program import Parameter, Program, fake_mode_of
-from torch_kiln._settings import parse_settings
-from torch_kiln._shape_rules import exact_shape_rules
-from torch_kiln._sizes import Sizes
-from torch_kiln._wrappers import has_wrapper_tensors, on_plain_tensors
+from torch_kiln._graph import graphs
+from torch_kiln._graph.graphs import SOURCE, Source
+from torch_kiln._graph.sizes import Sizes
 
 NAMES = ("kiln", "torch_kiln", "aot_torch_kiln_aten", "tensorrt", "torch_tensorrt", "aot_torch_tensorrt_aten")
 

@@ -14,20 +14,20 @@ from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
 from torch_kiln import logging
-from torch_kiln._build import Build, assemble
-from torch_kiln._engine_cache import through_custom_cache
+from torch_kiln._building.build import Build, assemble
+from torch_kiln._building.engine_cache import through_custom_cache
+from torch_kiln._building.report import report
+from torch_kiln._building.variants import choice_between, cover
+from torch_kiln._capture.program import Program, from_exported
+from torch_kiln._capture.torchscript import in_precision_of_inputs
+from torch_kiln._capture.trace import Dimension, Tracer, gather_inputs, tune_for
+from torch_kiln._config.input import Input
+from torch_kiln._config.settings import CompilationSettings, parse_settings
 from torch_kiln._errors import InputError
-from torch_kiln._graphs import value_of
-from torch_kiln._input import Input
+from torch_kiln._graph.graphs import value_of
+from torch_kiln._graph.sizes import expression_of
 from torch_kiln._module import CompiledModule
-from torch_kiln._precision import mix_precision
-from torch_kiln._program import Program, from_exported
-from torch_kiln._report import report
-from torch_kiln._settings import CompilationSettings, parse_settings
-from torch_kiln._sizes import expression_of
-from torch_kiln._torchscript import in_precision_of_inputs
-from torch_kiln._trace import Dimension, Tracer, gather_inputs, tune_for
-from torch_kiln._variants import choice_between, cover
+from torch_kiln._precision.mixed import mix_precision
 
 # Those of each module that was compiled in this process.
 SETTINGS: weakref.WeakKeyDictionary[CompiledModule, CompilationSettings] = weakref.WeakKeyDictionary()

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_module
 
-from torch_kiln import _core, _format
+from torch_kiln import _core
 from torch_kiln._errors import InputError
-from torch_kiln._link import Linked
-from torch_kiln._model import Model, Slot
+from torch_kiln._files import model_format
+from torch_kiln._running.link import Linked
+from torch_kiln._running.model import Model, Slot
 
 _is_jit_tracing = torch._C._is_tracing
 
@@ -33,7 +34,7 @@ class CompiledModule(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model."""
         if _is_jit_tracing():
-            from torch_kiln._archives import as_one_operator
+            from torch_kiln._files.archives import as_one_operator
 
             return as_one_operator(self)(*args, **kwargs)
         return self._run(args, kwargs)
@@ -65,7 +66,7 @@ class CompiledModule(torch.nn.Module):
 
     def save(self, file: Any, _extra_files: Any = None) -> None:
         """Writes TorchScript. It is what `torch.jit.save` calls."""
-        from torch_kiln._saving import save
+        from torch_kiln._files.saving import save
 
         save(self, file, output_format="torchscript", extra_files=_extra_files)
 
@@ -75,7 +76,7 @@ class CompiledModule(torch.nn.Module):
 
     def describe(self) -> dict[str, Any]:
         """Its inputs, outputs, weights and fallback steps, as plain data."""
-        return _format.summary(self._linked.model)
+        return model_format.summary(self._linked.model)
 
     def arguments(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Nests a value for each input that is no constant into the arguments of a call."""
@@ -97,14 +98,16 @@ class CompiledModule(torch.nn.Module):
         model = self._linked.model
         own = {"_linked", "_run", "_networks", "_engines", "_modules", "_buffers"}
         return {
-            "file": _format.to_bytes(model),
-            "keywords": _format.local_keywords(model),
+            "file": model_format.to_bytes(model),
+            "keywords": model_format.local_keywords(model),
             "attributes": {name: value for name, value in vars(self).items() if name not in own},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Loads what `__getstate__` gave."""
-        CompiledModule.__init__(self, _format.read(_core.ModelFile.from_bytes(state["file"]), **state["keywords"])[0])
+        CompiledModule.__init__(
+            self, model_format.read(_core.ModelFile.from_bytes(state["file"]), **state["keywords"])[0]
+        )
         vars(self).update(state["attributes"])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "CompiledModule":  # noqa: FBT001, FBT002

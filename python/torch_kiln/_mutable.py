@@ -11,10 +11,10 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln._backend import kiln_backend
 from torch_kiln._compile import compile_exported
+from torch_kiln._config.settings import parse_settings
 from torch_kiln._errors import InputError
+from torch_kiln._files.saving import File, load, save
 from torch_kiln._module import CompiledModule
-from torch_kiln._saving import File, load, save
-from torch_kiln._settings import parse_settings
 from torch_kiln.runtime import weight_streaming
 
 _MOST_VERSIONS = 256

@@ -5,12 +5,13 @@ import sys
 
 # From a module that has the names, to its other paths. All are below torch_kiln.
 _PATHS = {
-    "_input": ["_Input"],
-    "_device": ["_Device"],
+    "_config.input": ["_Input"],
+    "_config.device": ["_Device"],
+    "_config.enums": ["_enums"],
     "_backend": ["dynamo.backend", "dynamo.backend.backends"],
-    "_engine_cache": ["dynamo._engine_cache"],
-    "_settings": ["dynamo._settings"],
-    "_net": ["dynamo._SourceIR", "dynamo.conversion._ConversionContext"],
+    "_building.engine_cache": ["dynamo._engine_cache"],
+    "_config.settings": ["dynamo._settings"],
+    "_lowering.net": ["dynamo._SourceIR", "dynamo.conversion._ConversionContext"],
     "dynamo": ["dynamo._compiler", "dynamo._tracer", "dynamo._exporter", "dynamo._refit"],
     "dynamo.conversion": ["dynamo.conversion._ConverterRegistry", "dynamo.types"],
     "dynamo.debug": ["dynamo.debug._Debugger"],

@@ -11,11 +11,11 @@ import torch
 from torch.export import ExportedProgram
 
 from torch_kiln._errors import InputError
-from torch_kiln._link import Linked
-from torch_kiln._model import Model
+from torch_kiln._inspection.verify import verify
 from torch_kiln._module import CompiledModule, model_of
-from torch_kiln._verify import verify
-from torch_kiln._weights import same_values, snapshot
+from torch_kiln._running.link import Linked
+from torch_kiln._running.model import Model
+from torch_kiln._running.weights import same_values, snapshot
 
 Tensors = Mapping[str, torch.Tensor]
 

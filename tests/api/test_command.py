@@ -14,7 +14,7 @@ import torch
 import torch_kiln
 from harness import CPU, assert_same
 from torch_kiln import _core
-from torch_kiln._program import from_exported
+from torch_kiln._capture.program import from_exported
 from torch_kiln.command import main
 from torch_kiln.command._models import _load
 

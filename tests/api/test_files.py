@@ -18,7 +18,7 @@ from torch.export import Dim
 
 import torch_kiln
 from harness import CPU, SEPARATE_BUFFERS, assert_same
-from torch_kiln._files import describe
+from torch_kiln._files.kiln_file import describe
 
 Pair = collections.namedtuple("Pair", ["total", "rows"])
 ROWS = ({0: Dim("rows", min=1, max=64)},)

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 import torch_kiln
 from harness import CPU
-from torch_kiln._needless_guards import decides_nothing
+from torch_kiln._capture.needless_guards import decides_nothing
 
 
 def branch_after_attention(q, k):

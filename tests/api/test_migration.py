@@ -12,7 +12,8 @@ import torch
 
 import torch_kiln
 from harness import CPU, Function, assert_same
-from torch_kiln import Input, _foreign_settings, _settings, runtime
+from torch_kiln import Input, runtime
+from torch_kiln._config import foreign_settings, settings
 from torch_kiln.dynamo import CompilationSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -49,16 +50,16 @@ def test_the_pages_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_table_says_what_the_code_does():
     statuses = {
-        "works": set(_settings.WORKING_KEYWORDS) - {"simulator", "separate_buffers"},
-        "accepted": set(_foreign_settings.ACCEPTED),
-        "refused": set(_foreign_settings.REFUSED),
-        "renamed": set(_foreign_settings.RENAMED),
+        "works": set(settings.WORKING_KEYWORDS) - {"simulator", "separate_buffers"},
+        "accepted": set(foreign_settings.ACCEPTED),
+        "refused": set(foreign_settings.REFUSED),
+        "renamed": set(foreign_settings.RENAMED),
     }
     listed = sorted((name, status) for name, _, status, _ in ROWS)
     assert listed == sorted((name, status) for status, names in statuses.items() for name in names)
     for name, default, status, text in ROWS:
         if status == "renamed":
-            assert f"`{_foreign_settings.RENAMED[name][0]}`" in text
+            assert f"`{foreign_settings.RENAMED[name][0]}`" in text
             continue
         value = getattr(CompilationSettings(), name)
         assert default.strip(" `") == getattr(value, "name", repr(value)), name
@@ -69,7 +70,7 @@ def test_the_table_says_what_the_code_does():
 
 def test_every_setting_can_be_spelled_out(model, x, tmp_path):
     keywords = {name: getattr(CompilationSettings(), name) for name, _, status, _ in ROWS if status != "renamed"}
-    keywords |= {name: not value for name, value in _foreign_settings.ACCEPTED.items() if isinstance(value, bool)}
+    keywords |= {name: not value for name, value in foreign_settings.ACCEPTED.items() if isinstance(value, bool)}
     keywords |= {
         "device": "cpu",
         "enabled_precisions": {torch_kiln.dtype.float},

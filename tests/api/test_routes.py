@@ -10,7 +10,7 @@ import torch
 import torch_kiln
 from harness import CPU, assert_same
 from torch_kiln._backend import kiln_backend
-from torch_kiln._settings import engine_options, parse_settings
+from torch_kiln._config.settings import engine_options, parse_settings
 
 
 def small_network():

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import torch_kiln
 from harness import CPU, assert_same
-from torch_kiln._quantization import round_to_8_bits
+from torch_kiln._precision.quantization import round_to_8_bits
 
 decomposed = torch.ops.quantized_decomposed
 ROWS = ({0: Dim.DYNAMIC},)

@@ -18,13 +18,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from torch_kiln._archives import is_pytorchs
-from torch_kiln._compare import kind_of
 from torch_kiln._compile import trace
 from torch_kiln._errors import InputError
-from torch_kiln._measure import Function, allocator_peak, call_seconds, through_aoti
+from torch_kiln._files.archives import is_pytorchs
+from torch_kiln._files.saving import load
+from torch_kiln._inspection.compare import kind_of
+from torch_kiln._inspection.measure import Function, allocator_peak, call_seconds, through_aoti
 from torch_kiln._module import CompiledModule
-from torch_kiln._saving import load
 from torch_kiln.command import _flags as flags
 from torch_kiln.command._models import Source, declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations, write_whole

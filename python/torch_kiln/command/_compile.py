@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
+from torch_kiln._files.saving import load, save
+from torch_kiln._inspection.verify import MismatchError, verify
 from torch_kiln._module import CompiledModule
-from torch_kiln._saving import load, save
-from torch_kiln._verify import MismatchError, verify
 from torch_kiln.command import _flags as flags
 from torch_kiln.command._models import Source, declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations

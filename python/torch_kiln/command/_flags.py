@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from torch_kiln import _core
-from torch_kiln._converters import load_converters
-from torch_kiln._device import NO_DLA, torch_device
+from torch_kiln._config.device import NO_DLA, torch_device
+from torch_kiln._config.settings import choose_device, parse_settings
 from torch_kiln._errors import InputError, UnsupportedOperatorError
-from torch_kiln._settings import choose_device, parse_settings
+from torch_kiln._lowering.converters import load_converters
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}

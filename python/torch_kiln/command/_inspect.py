@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from torch_kiln import _core
-from torch_kiln._archives import is_pytorchs
-from torch_kiln._converters import load_converters
 from torch_kiln._errors import InputError
-from torch_kiln._explain import explain
-from torch_kiln._samples import type_of
-from torch_kiln._saving import describe, load
-from torch_kiln._selection import registry_name
+from torch_kiln._files.archives import is_pytorchs
+from torch_kiln._files.saving import describe, load
+from torch_kiln._inspection.explain import explain
+from torch_kiln._inspection.samples import type_of
+from torch_kiln._lowering.converters import load_converters
+from torch_kiln._lowering.selection import registry_name
 from torch_kiln.command import _flags as flags
 from torch_kiln.command._models import declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations

@@ -16,14 +16,14 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from torch_kiln import _core
-from torch_kiln._archives import is_pytorchs
+from torch_kiln._capture.program import fake_mode_of
+from torch_kiln._capture.torchscript import in_precision_of_inputs
 from torch_kiln._compile import check_support, compile_module
+from torch_kiln._config.input import Input
 from torch_kiln._errors import FileError, InputError
-from torch_kiln._input import Input
+from torch_kiln._files.archives import is_pytorchs
+from torch_kiln._inspection.samples import described, random_leaves, resized
 from torch_kiln._module import CompiledModule
-from torch_kiln._program import fake_mode_of
-from torch_kiln._samples import described, random_leaves, resized
-from torch_kiln._torchscript import in_precision_of_inputs
 from torch_kiln.command._tensor_files import read_leaves, split_name
 
 

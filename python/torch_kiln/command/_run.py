@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_kiln._compare import kind_of
-from torch_kiln._ports import number_type
-from torch_kiln._saving import describe, load
+from torch_kiln._files.saving import describe, load
+from torch_kiln._inspection.compare import kind_of
+from torch_kiln._running.ports import number_type
 from torch_kiln.command import _flags as flags
 from torch_kiln.command import _tensor_files as files
 from torch_kiln.command.text import table

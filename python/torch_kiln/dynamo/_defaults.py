@@ -4,7 +4,7 @@ import os
 import tempfile
 from typing import Any
 
-from torch_kiln._settings import ALL_KEYWORDS, CompilationSettings
+from torch_kiln._config.settings import ALL_KEYWORDS, CompilationSettings
 
 # Scripts remove this file to start afresh. Kiln never writes it.
 TIMING_CACHE_PATH = os.path.join(tempfile.gettempdir(), "torch_kiln_engine_cache", "timing_cache.bin")  # noqa: PTH118

@@ -11,7 +11,7 @@ from typing import Any
 from torch_kiln import logging as kiln_logging
 from torch_kiln._compile import OBSERVERS
 from torch_kiln._errors import InputError
-from torch_kiln._explain import layer_info, trace_of
+from torch_kiln._inspection.explain import layer_info, trace_of
 
 _LEVELS = {"internal_errors": logging.CRITICAL, "graphs": kiln_logging.GRAPHS} | {
     name: getattr(logging, name.upper()) for name in ("error", "warning", "info", "debug")

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch_kiln._converters import decomposition, lowering_pass
-from torch_kiln._lower import USER_PASSES
+from torch_kiln._lowering.converters import decomposition, lowering_pass
+from torch_kiln._lowering.lower import USER_PASSES
 
 _aten_lowering_pass = lowering_pass
 

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
+from torch_kiln._config.foreign_settings import NO_WEIGHT_STREAMING
 from torch_kiln._errors import InputError, UnsupportedOperatorError
-from torch_kiln._foreign_settings import NO_WEIGHT_STREAMING
 from torch_kiln.runtime._engine_module import TorchTensorRTModule as TorchTensorRTModule
 
 PythonTorchTensorRTModule = TorchTensorRTModule

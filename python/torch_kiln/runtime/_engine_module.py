@@ -8,8 +8,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import InputError
-from torch_kiln._explain import layer_info, trace_of
-from torch_kiln._saving import load
+from torch_kiln._files.saving import load
+from torch_kiln._inspection.explain import layer_info, trace_of
 
 
 class TorchTensorRTModule(torch.nn.Module):

@@ -7,10 +7,10 @@ import torch
 
 from torch_kiln import _core
 from torch_kiln._compile import check_support, compile_module
-from torch_kiln._decompositions import _core_table
 from torch_kiln._errors import UnsupportedOperatorError
-from torch_kiln._saving import convert_method_to_trt_engine as _convert
-from torch_kiln._selection import functional_name, registry_name
+from torch_kiln._files.saving import convert_method_to_trt_engine as _convert
+from torch_kiln._lowering.decompositions import _core_table
+from torch_kiln._lowering.selection import functional_name, registry_name
 from torch_kiln.runtime import TorchTensorRTModule
 
 # These never reach the registry under their own names.

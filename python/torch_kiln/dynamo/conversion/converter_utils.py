@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_kiln._net import ConversionContext
+from torch_kiln._lowering.net import ConversionContext
 
 # A tensor of the network. Weights are such tensors too, since no kernel may depend on their values.
 TRTTensor = torch.Tensor

@@ -1,0 +1,1 @@
+"""From lowered programs to a `Model`: variants, partitioning and engines."""

@@ -1,0 +1,1 @@
+"""From a module, TorchScript or an exported program to a `Program`."""

@@ -1,0 +1,225 @@
+"""Exports a module at chosen sizes from the ranges of its inputs."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.utils import _pytree as pytree
+
+from torch_kiln._capture.assumptions import without_assumptions
+from torch_kiln._capture.caches import refusing_changed_caches, register_caches
+from torch_kiln._capture.program import Program, from_exported
+from torch_kiln._capture.shape_rules import exact_shape_rules
+from torch_kiln._capture.torchscript import from_torchscript
+from torch_kiln._capture.wrappers import refuse_distributed
+from torch_kiln._config.input import Input
+from torch_kiln._errors import InputError, UnsupportedOperatorError
+from torch_kiln._graph import graphs
+from torch_kiln._graph.sizes import expression_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimension:
+    """A dimension of an input that has a range."""
+
+    leaf: int
+    axis: int
+    low: int
+    usual: int
+    high: int
+    name: str | None = None  # Dimensions of one name have one size.
+
+
+class _Function(torch.nn.Module):
+    """Export takes only modules, and reads the names of the arguments from `forward`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.owner = getattr(function, "__self__", None)  # A module's method uses the module's parameters.
+        self._function = function
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            self.forward = function  # type: ignore[method-assign]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def gather_inputs(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> tuple[Any, Any]:
+    """The positional and the keyword arguments."""
+    if inputs is not None and arg_inputs is not None:
+        raise InputError("inputs and arg_inputs are two names of one setting: pass only one")
+    args = arg_inputs if inputs is None else inputs
+    args = () if args is None else tuple(args) if isinstance(args, list | tuple) else (args,)
+    return args, dict(kwarg_inputs or {})
+
+
+def dimensions_of(leaves: Sequence[Any]) -> list[Dimension]:
+    """The dimensions whose size may vary."""
+    ranges: dict[str, tuple[int, int, int]] = {}
+    for leaf in leaves:
+        for axis, name in leaf.shared_dims.items() if isinstance(leaf, Input) else ():
+            own = (leaf.min_shape[axis], leaf.opt_shape[axis], leaf.max_shape[axis])
+            if ranges.setdefault(name, own) != own:
+                raise InputError(f"the axes named {name!r} must have one (min, opt, max), not {ranges[name]} and {own}")
+    return [
+        Dimension(position, axis, low, usual, high, leaf.shared_dims.get(axis))
+        for position, leaf in enumerate(leaves)
+        if isinstance(leaf, Input)
+        for axis, (low, usual, high) in enumerate(zip(leaf.min_shape, leaf.opt_shape, leaf.max_shape, strict=True))
+        if low != high
+    ]
+
+
+def size_at(program: Program, dimension: Dimension) -> Any:
+    """The symbolic size of a dimension."""
+    return graphs.value_of(program.inputs()[program.leaves[dimension.leaf]]).shape[dimension.axis]
+
+
+def tune_for(program: Program, dimensions: Sequence[Dimension]) -> None:
+    """Kernels are chosen for the usual sizes, whatever sizes the program was traced at."""
+    for dimension in dimensions:
+        program.sizes.hints.setdefault(expression_of(size_at(program, dimension)), dimension.usual)
+
+
+class Tracer:
+    """A module, with an example or an `Input` for each of its tensors."""
+
+    def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any], device: torch.device | None = None) -> None:
+        model = getattr(model, "_orig_mod", model)
+        if not callable(model):
+            raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not a {type(model)}")
+        self.module = model if isinstance(model, torch.nn.Module) else _Function(inspect.unwrap(model, stop=_is_eager))
+        refuse_distributed(self.module.parameters())
+        register_caches()
+        self._leaves, self._structure = pytree.tree_flatten(inputs)
+        self.dimensions = dimensions_of(self._leaves)
+        examples = [leaf.device for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        held = [tensor.device for tensor in itertools.chain(self.module.parameters(), self.module.buffers())]
+        self.device = max(held or examples or [_default_device(device)], key=lambda each: each.type != "cpu")
+        # A model may want some of its inputs on the CPU.
+        self._moves_examples = self.device not in examples
+        if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            self.module = from_torchscript(model, *self._structure.unflatten(self._examples(self.usual_sizes())))
+
+    def usual_sizes(self) -> list[int]:
+        """PyTorch cannot tell a dimension of size 1 from one that broadcasts, so these are 2 or more."""
+        return [min(max(each.usual, 2), each.high) for each in self.dimensions]
+
+    def export(self, sizes: Sequence[int]) -> ExportedProgram:
+        """Traces at these sizes of the dimensions. Those of 0 or 1 are fixed, and the others stay symbolic."""
+        leaves = self._examples(sizes)
+        ranges: dict[int, dict[int, Any]] = {}
+        for each, size in zip(self.dimensions, sizes, strict=True):
+            if size > 1:
+                ranges.setdefault(each.leaf, {})[each.axis] = Dim.AUTO(min=each.low, max=each.high)
+        shapes = ShapesCollection()
+        for leaf, axes in ranges.items():
+            shapes[leaves[leaf]] = axes
+        args, kwargs = self._structure.unflatten(leaves)
+
+        def state_ranges(_module: Any, *inputs: Any) -> None:
+            """Export itself applies them only once the trace is over."""
+            traced = pytree.tree_leaves(inputs)
+            named: dict[str, Any] = {}
+            for each in self.dimensions:
+                size = traced[each.leaf].shape[each.axis]
+                torch._check(size >= each.low)
+                torch._check(size <= each.high)
+                if each.name is not None:
+                    torch._check(size == named.setdefault(each.name, size))
+
+        with (
+            torch.no_grad(),
+            without_assumptions(),
+            exact_shape_rules(),
+            _writing_assigned_buffers(self.module),
+            refusing_changed_caches(self.module),
+            self.module.register_forward_pre_hook(state_ranges, prepend=True, with_kwargs=True),
+        ):
+            exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
+            _guard_squeezes(exported)
+        return exported
+
+    def program(self, sizes: Sequence[int]) -> Program:
+        """The export, whose keyword arguments may also be passed by position where `forward` allows it."""
+        program = from_exported(self.export(sizes))
+        tune_for(program, self.dimensions)
+        for each in self.dimensions:
+            # In a program a lower bound of 2 may be export's own assumption. Here it is the user's.
+            if (symbol := expression_of(size_at(program, each))) in program.sizes.ranges:
+                low, high = program.sizes.ranges[symbol]
+                program.sizes.ranges[symbol] = (max(low, each.low), high)
+        declared = inspect.signature(self.module.forward).parameters.values()
+        positional = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        for parameter in program.parameters:
+            if parameter.position < 0 and parameter.name in positional:
+                parameter.position = positional.index(parameter.name)
+        return program
+
+    def _examples(self, sizes: Sequence[int]) -> list[Any]:
+        """Mixed precision calibrates on these, and a saved program keeps them, so their values are defined."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return [self._example(position, sizes) for position in range(len(self._leaves))]
+
+    def _example(self, position: int, sizes: Sequence[int]) -> Any:
+        leaf = self._leaves[position]
+        if isinstance(leaf, Input):
+            chosen = {d.axis: size for d, size in zip(self.dimensions, sizes, strict=True) if d.leaf == position}
+            shape = [chosen.get(axis, size) for axis, size in enumerate(leaf.opt_shape)]
+            return leaf._random(shape).to(self.device)
+        if isinstance(leaf, torch.Tensor):
+            # Export would take one tensor that is given twice for one input.
+            return leaf.detach().to(self.device if self._moves_examples else leaf.device, copy=True)
+        return leaf
+
+
+def _default_device(wanted: torch.device | None) -> torch.device:
+    """For a model without weights, whose inputs are all described."""
+    on_gpu = torch.cuda.is_available() and (wanted is None or wanted.type == "cuda")
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _writing_assigned_buffers(module: torch.nn.Module) -> Iterator[None]:
+    """Export drops `self.buffer = value` in a submodule. This records it as a write to the buffer."""
+    before: list[tuple[dict[str, Any], str, Any]] = []
+
+    def remember(*_: Any) -> None:
+        before[:] = [
+            (each._buffers, name, old) for each in list(module.modules())[1:] for name, old in each._buffers.items()
+        ]
+
+    def write(*_: Any) -> None:
+        changed = [
+            (buffers, name, old) for buffers, name, old in before if old is not None and buffers[name] is not old
+        ]
+        # One buffer may have been assigned another's old value.
+        for (buffers, name, old), new in [(each, each[0][each[1]].clone()) for each in changed]:
+            if new.dtype != old.dtype or new.shape != old.shape:
+                raise UnsupportedOperatorError(f"the model gives its buffer {name} another type or shape")
+            buffers[name] = old.copy_(new)
+
+    with module.register_forward_pre_hook(remember), module.register_forward_hook(write):
+        yield
+
+
+def _is_eager(function: Callable[..., Any]) -> bool:
+    return not hasattr(function, "_torchdynamo_orig_callable")
+
+
+def _guard_squeezes(exported: ExportedProgram) -> None:
+    """Export takes a symbolic size not to be 1 where that decides a rank, and leaves no guard of its own."""
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if graphs.operator_name(node.target).split(".")[:2] in (["aten", "squeeze"], ["aten", "squeeze_"]):
+                shape = graphs.value_of(node.args[0]).shape
+                axes = graphs.arguments_of(node).get("dim", range(len(shape)))
+                for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
+                    if isinstance(shape[axis], torch.SymInt) and shape[axis].node.has_hint():
+                        bool(shape[axis] != 1)

@@ -1,0 +1,1 @@
+"""What users say about a compile: settings, devices, types and inputs."""

@@ -1,0 +1,1 @@
+"""Checks a compiled module against PyTorch, and shows what it does."""

@@ -1,0 +1,1 @@
+"""Mixed precision and quantization, on lowered programs."""

@@ -1,0 +1,1 @@
+"""A compiled `Model` as plain data, and what makes it callable."""
