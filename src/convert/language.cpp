@@ -61,6 +61,7 @@ Values convert_cuda_kernel(const Conversion& c) {
   const auto type = [](const aten::ResultMeta& result) { return std::get<aten::TensorMeta>(result).type; };
   constexpr int kMostThreads = 1024;
   const int64_t threads = size(arguments.at(6)).hint();
+  if (size(arguments[6]) != threads) fail(Fault::Unsupported, "the number of threads in a block varies between calls");
   if (threads < 1 || threads > kMostThreads) {
     fail(Fault::Input, "a block has from 1 to {} threads, and the kernel asks for {}", kMostThreads, threads);
   }

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import torch_kiln
-from harness import assert_same
+from harness import CPU, assert_same
 
 T, D = torch.tensor, Dim.DYNAMIC
 INF, NAN = torch.inf, torch.nan
@@ -168,3 +168,61 @@ def test_batch_norm_returns_the_statistics_that_eager_does(target):
     program = target.export(normalize, args)
     compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, **target.settings)
     assert_same(compiled(*target.place(args)), normalize(*target.place(args)))
+
+
+def test_a_search_in_sorted_data_that_ends_in_nan(target):
+    def searched(boundaries, x):
+        return torch.searchsorted(boundaries, x), torch.bucketize(x, boundaries, right=True)
+
+    x = T([-INF, 0.5, 1, 1.5, 2, 6.5, INF, NAN])
+    sequences = [T([1, 2, 3, NAN]), T([1, 1, 2, 4, 5, 6, 7, NAN, NAN]), T([1.0]), T([]), torch.arange(-99.0, 99) / 16]
+    target.check(searched, *((each, x) for each in sequences), dynamic_shapes=({0: D}, None))
+    target.check(searched, (sequences[0], x))
+
+
+def test_the_nearest_pixel(target):
+    def resized(line, image):
+        return F.interpolate(line, size=77), F.interpolate(image, scale_factor=(1.05, 1.5))
+
+    def reference(line, image):
+        return resized(line.float(), image)[0].double(), resized(line, image)[1]
+
+    runs = [(torch.arange(42.0).double().view(1, 1, 42), torch.randn(1, 2, height, 5)) for height in (10, 30)]
+    target.compare(target.compile(resized, runs[0], dynamic_shapes=(None, {2: D})), reference, runs)
+
+
+def test_conversions_come_before_the_arithmetic(target):
+    def converted(x, n):
+        steps = torch.arange(0.5, 5, 1.5, dtype=torch.int32, device=x.device)
+        return steps, x.softmax(0, dtype=torch.float16), n.view(torch.bool).long()
+
+    target.check(converted, (T(1e5), T([0, 1, 2, 200], dtype=torch.uint8)))
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda x, number: x.clamp(max=number),
+        lambda x, number: x.masked_fill(x > 1, number),
+        lambda x, number: torch.where(x > 1, x, int(number)),
+        lambda x, number: F.threshold(x, 1, number),
+        lambda x, number: F.pad(x, (1, 1), value=number),
+        lambda x, number: x.scatter(0, x.long(), number),
+        lambda x, number: x.index_fill(0, x.long(), number),
+    ],
+)
+def test_a_number_that_an_integer_type_cannot_hold(store):
+    x = T([0, 1, 2], dtype=torch.uint8)
+    with pytest.raises(torch_kiln.InputError, match="uint8 cannot hold the number 256"):
+        CPU.compile(lambda x: store(x, 256), [x])
+    CPU.check(lambda x: store(x, 255), (x,))
+
+
+def test_a_size_that_an_integer_type_cannot_hold():
+    def model(x):
+        return torch.full_like(x, x.shape[0])
+
+    x = torch.zeros(128, dtype=torch.int8)
+    compiled = CPU.check(model, (x[:5],), (x[:127],), dynamic_shapes=({0: D},))
+    with pytest.raises(torch_kiln.InputError, match=r"int8 cannot hold.*128"):
+        compiled(x)

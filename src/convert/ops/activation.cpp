@@ -32,6 +32,11 @@ Tensor softplus(const Call& c) {
   return where(scaled > c.widened("threshold"), c.widened(), log1p(exp(scaled)) / c.widened("beta"));
 }
 
+Tensor threshold(const Call& c) {
+  const auto read = [&](Key key) { return is_float(c.dtype()) ? c.widened(key) : c.element(key); };
+  return where(read(0) <= read(1), read(2), read(0));
+}
+
 Tensor glu(const Call& c) {
   const int axis = c.axis("dim");
   const Sym half = c.tensor().size(axis) / 2;
@@ -63,7 +68,7 @@ void add_activations(Table& table) {
   table.add("selu", [](const Call& c) { return elu(c.widened(), 1.6732632423543772, 1.0507009873554805, 1); });
   table.add("softplus", softplus);
   table.add("log_sigmoid", [](const Call& c) { return minimum(c.widened(), 0) - log1p(exp(-abs(c.widened()))); });
-  table.add("threshold", [](const Call& c) { return where(c.widened() <= c.widened(1), c.widened(2), c.widened()); });
+  table.add("threshold", threshold);
   table.add("glu", glu);
   table.add("native_dropout", dropout);
 }

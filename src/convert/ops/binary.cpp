@@ -68,8 +68,8 @@ Tensor ignoring_nan(const Call& c) {
 
 Tensor clamp_between(const Call& c) {
   Tensor x = c.operand(0, c.dtype());
-  if (const Tensor low = c.operand("min|min_val", c.dtype())) x = maximum(x, low);
-  if (const Tensor high = c.operand("max|max_val", c.dtype())) x = minimum(x, high);
+  if (const Tensor low = c.element("min|min_val")) x = maximum(x, low);
+  if (const Tensor high = c.element("max|max_val")) x = minimum(x, high);
   return x;
 }
 
@@ -131,10 +131,9 @@ void add_binary(Table& table) {
   table.add("fmin prims::fmin", ignoring_nan<Min>);
   table.add("fmax prims::fmax", ignoring_nan<Max>);
   table.add("clamp clip clamp_min clamp_max hardtanh", clamp_between);
-  table.add("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where", [](const Call& c) {
-    return where(c.operand(0, DType::Bool), c.operand(1, c.dtype()), c.operand(2, c.dtype()));
-  });
-  table.add("masked_fill", [](const Call& c) { return where(c.tensor(1), c.operand(2, c.dtype()), c.tensor()); });
+  table.add("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where",
+            [](const Call& c) { return where(c.operand(0, DType::Bool), c.element(1), c.element(2)); });
+  table.add("masked_fill", [](const Call& c) { return where(c.tensor(1), c.element(2), c.tensor()); });
 }
 
 }  // namespace kiln::ops

@@ -88,6 +88,21 @@ Tensors Call::tensors(Key key) const {
 
 Tensor Call::operand(Key key, DType type) const { return has(key) ? tensor(key).to(type) : Tensor(); }
 
+Tensor Call::element(Key key) const {
+  const DType type = dtype();
+  if (!is_integer(type)) return operand(key, type);
+  const int64_t least = identity_of(ScalarOp::Max, type).integer;
+  const int64_t most = identity_of(ScalarOp::Min, type).integer;
+  const auto rule = [&](auto number) { return text("{} cannot hold the number {}", type, number); };
+  if (const auto* real = std::get_if<double>(&argument(key).value)) {
+    require(*real >= static_cast<double>(least) && *real < static_cast<double>(most) + 1, rule(*real));
+  } else if (const auto* whole = std::get_if<Sym>(&argument(key).value); whole != nullptr && type != DType::I64) {
+    // An unsigned type takes negative integers too, which wrap.
+    require(*whole >= (least == 0 ? -most : least) & *whole <= most, rule(*whole));
+  }
+  return operand(key, type);
+}
+
 Tensor Call::widened(Key key) const {
   if (!has(key)) return {};
   const Tensor x = tensor(key);

@@ -35,6 +35,8 @@ class Call {
   // A tensor or a number. A number is 0-d, and bool, int64 or float64.
   Tensor operand(const aten::Argument& argument) const;
   Tensor operand(Key key, DType type) const;
+  // An operand in the result's type. As in PyTorch, a number that an integer type cannot hold is an error.
+  Tensor element(Key key) const;
   // An operand of the result's arithmetic, in its compute type. Numbers skip the rounding to the result's own type.
   Tensor widened(Key key = 0) const;
   // The type that PyTorch promotes two operands to.

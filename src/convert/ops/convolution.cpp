@@ -123,14 +123,14 @@ struct Patches {
 Tensor image_to_columns(const Call& c) {
   const Patches patches(c, c.tensor().shape());
   const auto pixel = [&](const Coordinates& at) { return patches.pixel(at); };
-  const auto inside = [&](const Coordinates& at) { return lies_in(pixel(at), patches.images); };
+  const auto inside = [&](const Coordinates& at) { return within(pixel(at), patches.images); };
   return c.tensor().view(patches.shape, pixel, inside).reshape(c.shape());
 }
 
 Tensor columns_to_image(const Call& c) {
   const Patches patches(c, c.shape());
   const Tensor updates = c.widened().reshape(patches.shape);
-  const auto inside = [&](const Coordinates& at) { return lies_in(patches.pixel(at), patches.images); };
+  const auto inside = [&](const Coordinates& at) { return within(patches.pixel(at), patches.images); };
   return c.tensor_of(c.net.scatter(
       c.full(c.shape(), 0, updates.dtype()).value(), updates.value(), {},
       [&](const Coordinates& at, const std::vector<Sym>&) { return patches.pixel(at); }, ScalarOp::Add,

@@ -10,11 +10,11 @@ Tensor constant(const Call& c) {
   return c.full(c.shape(), kValue, c.dtype());
 }
 
-Tensor filled(const Call& c) { return constant<0>(c).filled(c.operand("fill_value|value|s", c.dtype())); }
+Tensor filled(const Call& c) { return constant<0>(c).filled(c.element("fill_value|value|s")); }
 
 Tensor arange(const Call& c) {
   const auto is_real = [&](Key key) { return c.has(key) && is_float(c.tensor(key).dtype()); };
-  const bool whole = c.dtype() == DType::I64 || !(is_real("start") || is_real("step"));
+  const bool whole = !is_float(c.dtype()) || !(is_real("start") || is_real("step"));
   const DType type = whole ? DType::I64 : DType::F64;
   c.require(c.shape()[0] >= 0, "the end of a range must not come before its start");
   Tensor steps = c.arange(c.shape()[0], type);
@@ -66,7 +66,8 @@ Tensor reinterpret(const Call& c) {
     }
     x = x.reshape(c.shape()).to(bits_of(to));
   }
-  return x.with(c.net.bitcast(x.value(), c.dtype()));
+  // Kernels rely on a boolean's byte being 0 or 1.
+  return c.dtype() == DType::Bool ? x.to(DType::Bool) : x.with(c.net.bitcast(x.value(), c.dtype()));
 }
 
 }  // namespace
@@ -86,10 +87,8 @@ void add_creation(Table& table) {
       "to _to_copy type_as clone contiguous alias alias_copy detach detach_copy lift_fresh_copy positive "
       "resolve_conj resolve_neg prims::convert_element_type prims::view_of prims::clone",
       [](const Call& c) { return c.tensor(); });
-  table.add("copy", [](const Call& c) {
-    const Tensor source = c.tensor("src");
-    return source.without(axes_between(0, source.rank() - c.tensor().rank())).broadcast(c.tensor().shape());
-  });
+  table.add("copy",
+            [](const Call& c) { return c.tensor("src").trimmed_to(c.tensor().rank()).broadcast(c.tensor().shape()); });
   table.add("view.dtype view_copy.dtype", reinterpret);
 }
 

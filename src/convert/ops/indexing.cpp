@@ -72,9 +72,6 @@ Tensor read_selection(const Call& c, Tensor x, const Tensors& subscripts) {
   return x.with(c.net.gather(x.value(), selection.shape, selection.indices, selection));
 }
 
-// Values may have more dimensions than their place, if those lead and have size 1.
-Tensor fitted(Tensor values, int rank) { return values.without(axes_between(0, values.rank() - rank)); }
-
 // x[:, mask] = values needs no count of the mask when the values are the same for each of its elements.
 Tensor fill_masked(const Call& c, Tensor values) {
   const Tensor x = c.tensor();
@@ -86,7 +83,7 @@ Tensor fill_masked(const Call& c, Tensor values) {
   const Tensor mask = Selection::mask_at(c, subscripts.back(), x, axis);
   const int trailing = x.rank() - axis - mask.rank();
   if (values.count(axes_between(0, values.rank() - trailing)) != 1) return {};
-  values = fitted(values, trailing);
+  values = values.trimmed_to(trailing);
   return where(mask.placed(axis, x.rank()), c.flag("accumulate") ? x + values : values, x);
 }
 
@@ -95,7 +92,7 @@ Tensor index_put(const Call& c) {
   const Tensor values = c.operand("values", x.dtype());
   if (const Tensor filled = fill_masked(c, values)) return filled;
   const Selection selection(c, x, c.tensors("indices"));
-  const Tensor updates = fitted(values, static_cast<int>(selection.shape.size())).broadcast(selection.shape);
+  const Tensor updates = values.trimmed_to(static_cast<int>(selection.shape.size())).broadcast(selection.shape);
   return x.with(
       c.net.scatter(x.value(), updates.value(), selection.indices, selection, c.flag("accumulate") ? Add : Copy));
 }
@@ -153,7 +150,7 @@ Tensor scatter(const Call& c) {
   const Tensor x = c.tensor().at_least_1d();
   const Index index = elementwise_index(c, x, c.axis("dim"));
   const Shape& shape = index.values->shape;
-  Tensor updates = c.operand("src|value", x.dtype());
+  Tensor updates = c.element("src|value");
   for (const int axis : updates.axes()) {
     c.require(shape.at(axis) <= updates.size(axis), "the index must not be larger than the source");
     updates = updates.slice(axis, 0, shape[axis]);
@@ -166,7 +163,7 @@ Tensor scatter_slices(const Call& c) {
   const Tensor x = c.tensor().at_least_1d();
   const int axis = c.axis("dim");
   Index index = c.checked(c.tensor("index").at_least_1d(), x, axis, c.named("index_fill"));
-  Tensor updates = c.operand("source|value", x.dtype());
+  Tensor updates = c.element("source|value");
   if (c.has("alpha") && c.number("alpha") != 1) updates = (updates.widened() * c.widened("alpha")).to(x.dtype());
   updates = updates.broadcast(replaced(x.shape(), axis, index.values->shape[0]));
   index.values = x.with(index.values).placed(axis, x.rank()).value();

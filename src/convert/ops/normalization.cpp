@@ -95,8 +95,9 @@ Tensors batch_norm(const Call& c) {
 
 Tensor softmax(const Call& c) {
   const Axes axes = c.axes("dim");
-  const Tensor largest = c.widened().reduce(Max, axes);
-  const Tensor shifted = c.widened() - largest;
+  const Tensor x = c.operand(0, c.dtype()).widened();
+  const Tensor largest = x.reduce(Max, axes);
+  const Tensor shifted = x - largest;
   const Tensor total = exp(shifted).sum(axes);
   if (c.named("log_")) return shifted - log(total);
   const Tensor weights = exp(shifted) / total;

@@ -27,7 +27,7 @@ Tensor pad_with_constant(const Call& c) {
     c.require(x.size(axis) + min(before[axis], 0) + min(after[axis], 0) >= 0,
               text("padding by {} and {} crops more than a size of {}", before[axis], after[axis], x.size(axis)));
   }
-  const Tensor fill = c.has("value") ? c.operand("value", x.dtype()) : x.constant(0);
+  const Tensor fill = c.has("value") ? c.element("value") : x.constant(0);
   if (const auto* literal = fill.value()->as<op::Literal>()) {
     return x.with(c.net.pad(x.value(), before, after, literal->value));
   }

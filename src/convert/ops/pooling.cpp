@@ -65,7 +65,7 @@ struct Pool {
 
   Sym inside(const Coordinates& at) const {
     const Coordinates element = source(at);
-    Sym holds = lies_in(element, x.shape());
+    Sym holds = within(element, x.shape());
     for (size_t i = 0; i < windows.size(); ++i) holds = holds & element[leading + i] < windows[i].end(at[leading + i]);
     return holds;
   }

@@ -56,14 +56,21 @@ Tensor blend(const Call& c, const std::vector<Taps>& taps, Outside outside, cons
 
 // One spatial dimension of a resize.
 struct Resize {
-  Resize(const Call& c, int axis) : from(c.tensor().size(axis)), to(c.shape()[axis]), corners(c.flag("align_corners")) {
+  // It computes positions in `type`.
+  Resize(const Call& c, int axis, DType type)
+      : from(c.tensor().size(axis)), to(c.shape()[axis]), corners(c.flag("align_corners")) {
     c.require(from > 0 & to > 0, text("the sizes {} and {} must be positive", from, to));
     const int first_scale = c.has("align_corners") ? 3 : 2;
     if (c.has("scale_factors")) factor = c.reals("scale_factors").at(axis - 2);
     if (!c.named(".vec")) factor = c.real(first_scale + axis - 2);
-    pixels = c.arange(to, c.dtype() == DType::F64 ? DType::F64 : DType::F32);
+    pixels = c.arange(to, type);
     scale = factor > 0 ? pixels.constant(1 / factor) : pixels.constant(from) / to;
     if (corners) scale = pixels.constant(select(to > 1, from - 1, 0)) / max(to - 1, 1);
+  }
+
+  // The positions, or else the pixels themselves.
+  Tensor unless_same_size(Tensor positions) const {
+    return where(pixels.with(pixels.net().size(equal(from, to), DType::Bool)), pixels, positions);
   }
 
   Sym from;
@@ -77,7 +84,8 @@ struct Resize {
 Tensor resize_nearest(const Call& c) {
   Tensor x = c.tensor();
   for (const int axis : axes_between(2, x.rank())) {
-    const Resize resize(c, axis);
+    // PyTorch picks the pixel in float32, whatever the image's type.
+    const Resize resize(c, axis, DType::F32);
     // Only for a power of two does PyTorch's floating-point arithmetic surely agree with integer division.
     const int64_t ratio = (resize.to / resize.from).constant().value_or(0);
     const bool whole =
@@ -86,7 +94,10 @@ Tensor resize_nearest(const Call& c) {
       x = x.view(replaced(x.shape(), axis, resize.to),
                  [&](const Coordinates& at) { return replaced(at, axis, at[axis] / ratio); });
     } else {
-      x = x.take(axis, clamped_index((resize.pixels + (c.named("exact") ? 0.5 : 0.0)) * resize.scale, resize.from));
+      Tensor pixel = (resize.pixels + (c.named("exact") ? 0.5 : 0.0)) * resize.scale;
+      // Only in two dimensions does PyTorch ignore a factor that leaves the size as it is.
+      if (x.rank() == 4 && resize.factor > 1) pixel = resize.unless_same_size(pixel);
+      x = x.take(axis, clamped_index(pixel, resize.from));
     }
   }
   return x;
@@ -101,11 +112,9 @@ Tensor resize_smoothly(const Call& c) {
   refuse_integers(c);
   const int rank = c.tensor().rank();
   const auto taps_along = [&](int axis) {
-    const Resize resize(c, axis);
+    const Resize resize(c, axis, compute_type(c.dtype()));
     Tensor position = resize.corners ? resize.pixels * resize.scale : (resize.pixels + 0.5) * resize.scale - 0.5;
-    if (kFilter == Filter::Linear) {
-      position = where(c.full({}, equal(resize.from, resize.to), DType::Bool), resize.pixels, maximum(position, 0));
-    }
+    if (kFilter == Filter::Linear) position = resize.unless_same_size(maximum(position, 0));
     return taps_around(position.placed(axis, rank), kFilter);
   };
   return blend(c, mapped(axes_between(2, rank), taps_along), Outside::Border);
@@ -118,7 +127,7 @@ Tensor resize_antialiased(const Call& c) {
   const int radius = kFilter == Filter::Cubic ? 2 : 1;
   Tensor x = c.widened();
   for (const int axis : {3, 2}) {
-    const Resize resize(c, axis);
+    const Resize resize(c, axis, compute_type(c.dtype()));
     const Tensor stretch = maximum(resize.scale, 1);
     const Tensor center = ((resize.pixels + 0.5) * resize.scale).unsqueeze(1);
     const Sym window = 2 * radius * ceil_div(resize.from, max(resize.to - 1, 1)) + 1;

@@ -45,19 +45,24 @@ Tensors median(const Call& c) {
   return with_kept_axis(c, mapped(sorted(x, axis, false, extent), at_place), axis);
 }
 
-// A binary search, unrolled for the longest sequence that the sizes allow.
+// A binary search, unrolled for the longest sequence that the sizes allow. It probes the elements that PyTorch does,
+// since a NaN at the end of the sequence misleads any search that meets it.
 Tensor insertion_points(Tensor sequence, Tensor values, bool after_equal) {
   const Sym length = sequence.size(-1);
   const int64_t longest = std::min<int64_t>(length.range().hi, INT32_MAX);
   sequence.net().require(length <= longest, "a searched dimension holds fewer than 2^31 elements");
-  const Tensor padded = sequence.pad(-1, 1, 0);
-  Tensor passed = values.to(DType::I64).filled(0);
-  for (auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(longest))); step > 0; step /= 2) {
-    const Index probe{minimum(passed + step, length).value(), length + 1};
+  const Tensor padded = sequence.pad(-1, 0, 1);
+  Tensor low = values.to(DType::I64).filled(0);
+  Tensor high = low.filled(length);
+  for (int64_t left = longest; left > 0; left /= 2) {
+    const Tensor middle = map(Shr, {low + high, 1});
+    const Index probe{middle.value(), length + 1};
     const Tensor element = sequence.rank() == 1 ? padded.take(0, probe) : padded.take_along(-1, probe);
-    passed = where(after_equal ? element > values : element >= values, passed, passed.with(probe.values));
+    const Tensor lies_before = after_equal ? element > values : element >= values;
+    low = where(lies_before, low, minimum(middle + 1, high));
+    high = where(lies_before, middle, high);
   }
-  return passed;
+  return low;
 }
 
 }  // namespace

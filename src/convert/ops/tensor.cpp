@@ -12,12 +12,6 @@ Axes axes_between(int begin, int end) {
   return axes;
 }
 
-Sym lies_in(const Coordinates& at, const Shape& shape) {
-  Sym holds = 1;
-  for (size_t i = 0; i < shape.size(); ++i) holds = holds & at[i] >= 0 & at[i] < shape[i];
-  return holds;
-}
-
 Tensor Tensor::constant(const Operand& number) const {
   if (number.tensor) return number.tensor;
   return with(number.integer ? net_->size(*number.integer, dtype()) : net_->literal(number.real, dtype()));
@@ -105,6 +99,8 @@ Tensor Tensor::without(const Axes& axes) const {
     return source;
   });
 }
+
+Tensor Tensor::trimmed_to(int rank) const { return without(axes_between(0, this->rank() - rank)); }
 
 Tensor Tensor::scan(ScalarOp combine, int axis) const { return with(net_->scan(combine, value_, wrapped(axis))); }
 

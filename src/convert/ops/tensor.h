@@ -17,8 +17,6 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The axes from `begin` up to `end`.
 Axes axes_between(int begin, int end);
-// The condition that the coordinates name an element.
-Sym lies_in(const Coordinates& at, const Shape& shape);
 
 template <class T>
 std::vector<T> replaced(std::vector<T> items, int position, const std::type_identity_t<T>& item) {
@@ -80,6 +78,8 @@ class Tensor {
   Tensor mean(const Axes& axes) const;
   // Removes axes of size 1.
   Tensor without(const Axes& axes) const;
+  // Removes leading axes, of size 1, until at most `rank` are left.
+  Tensor trimmed_to(int rank) const;
   Tensor scan(ScalarOp combine, int axis) const;
 
  private:
