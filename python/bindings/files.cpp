@@ -37,7 +37,7 @@ nb::ndarray<nb::pytorch, uint8_t> as_tensor(const std::shared_ptr<std::byte>& me
 }
 
 BoundInstance build(const Recipe& recipe, const std::vector<nb::object>& weights) {
-  const Device device = recipe.options.simulator.empty() ? recipe.options.device : Device{};
+  const Device device = runtime::tensor_device(backend_of(recipe.options)->target());
   const std::vector<TensorView> views = views_of(weights);
   void* stream = current_stream(device);
   const nb::gil_scoped_release unlocked;

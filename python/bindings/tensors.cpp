@@ -2,6 +2,7 @@
 
 #include <dlpack/dlpack.h>
 
+#include "runtime/backend.h"
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -42,6 +43,11 @@ bool is_negated(nb::handle tensor, const TensorView& view) {
   return is_float(view.dtype) && nb::cast<bool>(tensor.attr("is_neg")());
 }
 
+void empty_cache() {
+  const nb::gil_scoped_acquire locked;
+  nb::module_::import_("torch.cuda").attr("empty_cache")();
+}
+
 }  // namespace
 
 void connect_to_pytorch() {
@@ -50,6 +56,7 @@ void connect_to_pytorch() {
   const auto api = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));
   pytorch = {static_cast<const DLPackExchangeAPI*>(api.data()), tensor_type.release(),
              nb::object(torch.attr("_C").attr("_increment_version")).release()};
+  runtime::release_cached_memory = empty_cache;
   // Only the header is the same in every major version.
   if (const auto major = pytorch.api->header.version.major; major != DLPACK_MAJOR_VERSION) {
     fail(Fault::Environment, "this PyTorch speaks DLPack {}, and this Kiln speaks {}: it needs a newer Kiln", major,

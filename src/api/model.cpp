@@ -8,16 +8,8 @@ namespace kiln {
 namespace {
 
 using Contents = Model::Contents;
-
-int64_t bytes_in(std::span<const int64_t> shape, DType type) {
-  int64_t bytes = byte_size(type);
-  for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(bytes, size, &bytes)) {
-      fail(Fault::OutOfMemory, "out of memory: an output has the shape [{}]", join(shape));
-    }
-  }
-  return bytes;
-}
+using runtime::bytes_in;
+using runtime::tensor_device;
 
 TensorSpec spec_of(const Port& port) {
   return {port.name, port.type.dtype, mapped(port.type.shape, [](Sym size) {
@@ -128,7 +120,7 @@ struct Model::Context::State {
   std::vector<Frame> frames;  // One for each variant.
   std::vector<int64_t> chosen_sizes;
   int chosen = 0;
-  void* last_stream = nullptr;
+  std::optional<uint64_t> last_stream;
   // Reused, so that a call allocates nothing.
   std::vector<TensorView> inputs;
   std::vector<TensorView> results;
@@ -158,7 +150,10 @@ std::span<const TensorView> Model::Context::run(std::span<const TensorView> inpu
   State::Frame& frame = state_->frames[chosen];
   // An engine orders its own work across streams, and knows nothing of the memory that it shares with the others.
   const bool shares = variant.steps.size() > 1 || (model.choice && !model.state.empty());
-  if (std::exchange(state_->last_stream, stream) != stream && shares) check_errors();
+  if (const auto id = shares ? model.backend->stream_id(stream) : std::nullopt; id && id != state_->last_stream) {
+    check_errors();
+    state_->last_stream = id;
+  }
   for (size_t i = 0; i < inputs.size(); ++i) frame.views[variant.inputs[i]] = inputs[i];
   for (size_t i = 0; i < variant.steps.size(); ++i)
     state_->run(variant.steps[i], *frame.contexts[i], frame, allocate, stream);

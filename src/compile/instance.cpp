@@ -23,17 +23,14 @@ void upload(const runtime::Backend& backend, TensorView& tensor, std::byte* to, 
 
 }  // namespace
 
-Device tensor_device(const Target& target) { return target.real_gpu ? target.device : Device{}; }
-
 Instance::Instance(const Plans& plans, const Options& options, std::span<const TensorView> weights, void* stream)
     : backend_(backend_of(options)),
       preparation_(parts_of(plans.preparation, plans, options, {})),
       plain_copies_(plans.plain_copies),
       prepared_(arena_on(backend_, options.separate_buffers)) {
   prepared_.place(mapped(plans.preparation.outputs, [](const Port& port) {
-    const auto count = element_count(port.type.shape).constant();
-    if (!count) fail(Fault::Internal, "the weight {} has the dynamic type {}", port.name, port.type);
-    return *count > INT64_MAX / 8 ? INT64_MAX : *count * byte_size(port.type.dtype);
+    ensure(element_count(port.type.shape).constant().has_value(), "the weight {} is a {}", port.name, port.type);
+    return runtime::bytes_in(mapped(port.type.shape, std::mem_fn(&Sym::hint)), port.type.dtype);
   }));
   prepare(weights, stream);
   engine_ = backend_->load(parts_of(plans.main, plans, options, prepared_));
@@ -60,7 +57,7 @@ void Instance::prepare(std::span<const TensorView> weights, void* stream) {
            ports[i].type, type);
     }
     if (!target.is_cuda() || weight.device != Device{}) continue;
-    weight.device = tensor_device(target);
+    weight.device = runtime::tensor_device(target);
     if (contains(weight.shape, 0)) continue;
     if (plain_copies_[i] < 0 || !runtime::is_dense(weight, ports[i].order)) {
       staged.push_back(i);

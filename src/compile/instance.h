@@ -25,7 +25,4 @@ class Instance {
   std::shared_ptr<Engine> engine_;
 };
 
-// Where the tensors of a call lie. The simulator's are on the host.
-Device tensor_device(const Target& target);
-
 }  // namespace kiln

@@ -2,13 +2,12 @@
 
 #include "format/json.h"
 #include "support/containers.h"
+#include "support/saturate.h"
 
 namespace kiln::format {
 namespace {
 
 using Operation = int64_t (*)(int64_t, int64_t);
-
-int64_t saturated(__int128 exact) { return static_cast<int64_t>(std::clamp<__int128>(exact, INT64_MIN, INT64_MAX)); }
 
 template <Sym::Kind kKind>
 int64_t applied(int64_t a, int64_t b) {

@@ -70,8 +70,7 @@ Container::Entry parse_entry(const Json& json, const Json& checksums) {
 }  // namespace
 
 std::string_view bytes_of(const TensorView& tensor) {
-  return {static_cast<const char*>(tensor.data),
-          static_cast<size_t>(runtime::count_of(tensor.shape) * byte_size(tensor.dtype))};
+  return {static_cast<const char*>(tensor.data), static_cast<size_t>(runtime::bytes_in(tensor.shape, tensor.dtype))};
 }
 
 void write_container(const Sink& sink, const Metadata& metadata, const std::map<std::string, TensorView>& tensors) {

@@ -19,6 +19,13 @@ int64_t padded(int64_t bytes) {
 
 }  // namespace
 
+void Arena::reallocate(int64_t capacity) {
+  allocations_.clear();
+  capacity_ = 0;
+  allocations_.push_back(allocate_(capacity));
+  capacity_ = capacity;
+}
+
 bool Arena::place(std::span<const int64_t> bytes) {
   int64_t total = 0;
   for (const int64_t size : bytes) total += padded(size);
@@ -34,11 +41,13 @@ bool Arena::place(std::span<const int64_t> bytes) {
   const bool grows = total > capacity_;
   if (grows) {
     // Headroom keeps slowly rising sizes from allocating on every call.
-    const int64_t capacity = std::max(total, padded(capacity_ + (capacity_ / 4)));
-    allocations_.clear();
-    capacity_ = 0;
-    allocations_.push_back(allocate_(capacity));
-    capacity_ = capacity;
+    const int64_t roomy = std::max(total, padded(capacity_ + (capacity_ / 4)));
+    try {
+      reallocate(roomy);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::OutOfMemory || roomy == total) throw;
+      reallocate(total);
+    }
   }
   std::byte* next = allocations_.empty() ? nullptr : allocations_.front().get();
   for (const int64_t size : bytes) {

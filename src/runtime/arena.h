@@ -26,6 +26,8 @@ class Arena {
   std::byte* operator[](size_t buffer) const { return buffers_[buffer]; }
 
  private:
+  void reallocate(int64_t capacity);
+
   Allocate allocate_;
   bool separate_ = false;
   std::vector<Memory> allocations_;

@@ -105,7 +105,7 @@ void Executor::bind_inputs(const Call& call) {
     frame_.addresses[address] = static_cast<std::byte*>(input.data);
     if ((is_aligned(input.data) && is_dense(input, order)) || count_of(input.shape) == 0) continue;
 
-    frame_.addresses[address] = staging_buffer(address, count_of(input.shape) * byte_size(input.dtype));
+    frame_.addresses[address] = staging_buffer(address, bytes_in(input.shape, input.dtype));
     const auto packing = StridedCopy::packing(frame_.addresses[address], input, order);
     copy(packing);
     if (contains(main.plan->updated_inputs, i)) copies_back_.push_back(packing.reversed());
@@ -129,7 +129,7 @@ void Executor::bind_outputs(const Phase& phase, const Call& call) {
     if (data == nullptr)
       fail(Fault::OutOfMemory, "got no memory for output '{}' of shape [{}]", port.name, join(numbers_));
     if (is_aligned(data)) continue;
-    frame_.addresses[address] = staging_buffer(address, count * byte_size(port.type.dtype));
+    frame_.addresses[address] = staging_buffer(address, bytes_in(numbers_, port.type.dtype));
     copies_back_.push_back(StridedCopy::dense(data, frame_.addresses[address], port.type.dtype, count));
   }
 }

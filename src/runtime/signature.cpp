@@ -1,6 +1,7 @@
 #include "runtime/signature.h"
 
 #include "support/containers.h"
+#include "support/saturate.h"
 
 namespace kiln::runtime {
 
@@ -83,7 +84,8 @@ int64_t Signature::solve_for(const Binding& binding, int64_t given, Frame& frame
   if (!binding.scale.constant() || !binding.rest.constant()) frame.evaluate();
   const int64_t scale = frame(binding.scale);
   // With a scale of zero every value fits.
-  return scale == 0 ? binding.symbol.hint() : apply(Sym::Kind::Div, given - frame(binding.rest), scale);
+  if (scale == 0) return binding.symbol.hint();
+  return apply(Sym::Kind::Div, saturated(__int128{given} - frame(binding.rest)), scale);
 }
 
 void Signature::bind(std::span<const int64_t> given, Frame& frame) const {

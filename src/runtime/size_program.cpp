@@ -1,8 +1,7 @@
 #include "runtime/size_program.h"
 
-#include <algorithm>
-
 #include "support/error.h"
+#include "support/saturate.h"
 
 namespace kiln::runtime {
 
@@ -53,8 +52,7 @@ int SizeProgram::lower(Sym expression) {
 void SizeProgram::evaluate(std::span<int64_t> values) const {
   for (const auto& [kind, result, a, b, c] : instructions_) {
     if (kind == Sym::Kind::Sum) {
-      const __int128 exact = (static_cast<__int128>(values[a]) * values[b]) + values[c];
-      values[result] = static_cast<int64_t>(std::clamp<__int128>(exact, INT64_MIN, INT64_MAX));
+      values[result] = saturated((__int128{values[a]} * values[b]) + values[c]);
     } else {
       values[result] = apply(kind, values[a], values[b]);
     }

@@ -4,6 +4,7 @@
 #include <map>
 #include <ranges>
 
+#include "support/containers.h"
 #include "support/error.h"
 
 namespace kiln::runtime {
@@ -68,6 +69,16 @@ int64_t count_of(std::span<const int64_t> shape) {
   int64_t count = 1;
   for (const int64_t size : shape) count *= size;
   return count;
+}
+
+int64_t bytes_in(std::span<const int64_t> shape, DType type) {
+  int64_t bytes = contains(shape, 0) ? 0 : byte_size(type);
+  for (const int64_t size : shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) {
+      fail(Fault::OutOfMemory, "out of memory: a {}[{}] needs 2^63 bytes or more", type, join(shape));
+    }
+  }
+  return bytes;
 }
 
 bool is_dense(const TensorView& tensor, const Order& order) {

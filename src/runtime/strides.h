@@ -37,6 +37,8 @@ struct Extent {
 };
 
 int64_t count_of(std::span<const int64_t> shape);
+// Of a dense tensor. Raises where that is more than any memory holds.
+int64_t bytes_in(std::span<const int64_t> shape, DType type);
 bool is_dense(const TensorView& tensor, const Order& order);
 Extent extent_of(const TensorView& tensor);
 // These two answer yes for strides so irregular that the truth is costly to find.

@@ -10,6 +10,7 @@
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "support/saturate.h"
 
 namespace kiln {
 namespace {
@@ -17,12 +18,11 @@ namespace {
 using Kind = Sym::Kind;
 
 bool unbounded(int64_t value) { return value == INT64_MIN || value == INT64_MAX; }
-int64_t saturate(__int128 value) { return static_cast<int64_t>(std::clamp<__int128>(value, INT64_MIN, INT64_MAX)); }
 
 int64_t saturating_product(int64_t a, int64_t b) {
   if (a == 0 || b == 0) return 0;
   if (unbounded(a) || unbounded(b)) return (a < 0) == (b < 0) ? INT64_MAX : INT64_MIN;
-  return saturate(static_cast<__int128>(a) * b);
+  return saturated(static_cast<__int128>(a) * b);
 }
 
 Interval operator*(Interval a, Interval b) {
@@ -32,8 +32,8 @@ Interval operator*(Interval a, Interval b) {
 }
 
 Interval operator+(Interval a, Interval b) {
-  return {a.lo == INT64_MIN || b.lo == INT64_MIN ? INT64_MIN : saturate(static_cast<__int128>(a.lo) + b.lo),
-          a.hi == INT64_MAX || b.hi == INT64_MAX ? INT64_MAX : saturate(static_cast<__int128>(a.hi) + b.hi)};
+  return {a.lo == INT64_MIN || b.lo == INT64_MIN ? INT64_MIN : saturated(static_cast<__int128>(a.lo) + b.lo),
+          a.hi == INT64_MAX || b.hi == INT64_MAX ? INT64_MAX : saturated(static_cast<__int128>(a.hi) + b.hi)};
 }
 
 Interval quotient_range(Interval a, Interval b) {
@@ -105,7 +105,7 @@ Sym variable(Kind kind, int id, Sym bound) {
 bool precedes(Sym a, Sym b) { return a->hash < b->hash; }
 
 int64_t checked(__int128 value) {
-  if (value != saturate(value)) fail(Fault::Input, "a size does not fit in 64 bits");
+  if (value != saturated(value)) fail(Fault::Input, "a size does not fit in 64 bits");
   return static_cast<int64_t>(value);
 }
 
@@ -231,7 +231,7 @@ Sym sum(Terms terms) {
     const int64_t coefficient = checked(total);
     if (coefficient == 0) continue;
     node.range = node.range + (shared.range() * Interval{coefficient, coefficient});
-    node.hint = saturate(static_cast<__int128>(node.hint) + saturating_product(coefficient, shared.hint()));
+    node.hint = saturated(static_cast<__int128>(node.hint) + saturating_product(coefficient, shared.hint()));
     if (shared == 1) {
       node.value = coefficient;
     } else {

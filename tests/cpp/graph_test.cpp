@@ -1,4 +1,9 @@
 // How the CUDA runtime uses the driver, as the simulator sees it.
+#include <sys/resource.h>
+
+#include <fstream>
+
+#include "api/contents.h"
 #include "fixtures.h"
 #include "runtime/cuda/gpu.h"
 #include "simulator/simulator.h"
@@ -22,23 +27,27 @@ class Graphs : public ::testing::Test {
   }
 
   // As a caller captures: in the mode that forbids allocating and waiting.
-  Owned<CUgraphExec> capture(const Engine& engine, Invocation& invocation) const {
-    const auto stream = make_stream();
-    invocation.call.stream = stream.get();
-    in_scope([&] { return gpu.cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL); });
+  Owned<CUgraphExec> capture(CUstream stream, const std::function<void()>& call) const {
+    in_scope([&] { return gpu.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL); });
     const auto end = [&] {
       CUgraph graph = nullptr;
-      in_scope([&] { return gpu.cuStreamEndCapture(stream.get(), &graph); });
+      in_scope([&] { return gpu.cuStreamEndCapture(stream, &graph); });
       return gpu.own(graph, gpu.cuGraphDestroy);
     };
     try {
-      engine.run(invocation.call);
+      call();
     } catch (const Error&) {
       end();
       throw;
     }
     const Gpu::Scope scope(gpu);
     return gpu.instantiate(end().get());
+  }
+
+  Owned<CUgraphExec> capture(const Engine& engine, Invocation& invocation) const {
+    const auto stream = make_stream();
+    invocation.call.stream = stream.get();
+    return capture(stream.get(), [&] { engine.run(invocation.call); });
   }
 
   void replay(const Owned<CUgraphExec>& graph) const {
@@ -210,6 +219,49 @@ TEST_F(Graphs, OfACallerGiveTheirMemoryBack) {
   engine.reset();
   EXPECT_EQ(since_start(&Counts::live_allocations), 0);
   EXPECT_EQ(since_start(&Counts::live_graphs), 0);
+}
+
+TEST_F(Graphs, OfACallerHoldAModelOfSeveralEnginesOnAnyStream) {
+  const auto engine = writer.build();
+  const Model model(std::make_shared<const Model::Contents>(Model::Contents{
+      .backend = runtime::cuda_backend(0, simulator_path()),
+      .inputs = {{"x", DType::I64}},
+      .variants = {
+          {.slots = 3, .inputs = {0}, .steps = {{engine, {0}, {}, {1}}, {engine, {1}, {}, {2}}}, .results = {2}}}}));
+  Model::Context context = model.create_context();
+  const Tensor x = Numbers{1, 2};
+  const TensorView inputs[] = {x.view()};
+  for (const auto& stream : {make_stream(), make_stream()}) {
+    Numbers y(2);
+    const OutputBuffer outputs[] = {{y.data(), 16}};
+    replay(capture(stream.get(), [&] { context.run(inputs, outputs, stream.get()); }));
+    EXPECT_EQ(y, (Numbers{7, 11}));
+  }
+}
+
+TEST_F(Graphs, RefuseATensorThatSplitsItsElements) {
+  Invocation invocation({Numbers{1, 2, 3}});
+  invocation.views[0].data = static_cast<char*>(invocation.views[0].data) + 4;
+  const auto engine = writer.build();
+  EXPECT_TRUE(raises(Fault::Input, "a multiple of its element's 8 bytes", [&] { engine->run(invocation.call); }));
+  EXPECT_EQ(run(*engine, {Numbers{1}}), Numbers{3});
+}
+
+// The simulator's memory is the process's, so a limit on that fills the GPU.
+TEST_F(Graphs, TryAnAllocationAgainOnceCachesAreEmptied) {
+  constexpr int64_t kBytes = 32 << 20;
+  static rlimit usual;
+  getrlimit(RLIMIT_AS, &usual);
+  rlim_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  const rlimit tight{(pages * getpagesize()) + (kBytes / 2), usual.rlim_max};
+  setrlimit(RLIMIT_AS, &tight);
+  EXPECT_TRUE(raises(Fault::OutOfMemory, "33554432 bytes", [&] { gpu.allocate(kBytes); }));
+  const auto lift = [] { setrlimit(RLIMIT_AS, &usual); };
+  const auto before = std::exchange(runtime::release_cached_memory, lift);
+  EXPECT_NO_THROW(gpu.allocate(kBytes));
+  runtime::release_cached_memory = before;
+  lift();
 }
 
 TEST_F(Graphs, OfACallerCannotHoldAReadBack) {

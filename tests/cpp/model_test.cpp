@@ -62,6 +62,51 @@ TEST_P(Api, ContextsRunAtOnceAndOutliveTheModel) {
   for (int64_t shift = 0; shift < 3; ++shift) EXPECT_EQ(results[shift].get(), (Numbers{30 + shift, 10 + shift}));
 }
 
+// A product, a reduction and a checked gather: y = (x @ 2I)[rows] + the sum of x.
+Network mixture() {
+  Builder net;
+  const Sym n = Sym::size("n", {0, 100}, 4);
+  const Value x = net.cast(net.input(port("x", {n, 4})), DType::F32);
+  const auto rows = net.check_index(net.input(port("rows", {n, 1})), n, false, "bad row {value}");
+  const Value twice =
+      net.matmul(x, net.iota({4, 4}, [](const auto& at) { return 2 * equal(at[0], at[1]); }, DType::F32));
+  const Value picked =
+      net.gather(twice, x->shape, {rows}, [](const auto& at, const auto& row) { return Coordinates{row[0], at[1]}; });
+  net.output("y", net.cast(net.map(ScalarOp::Add, {picked, net.reduce(ScalarOp::Add, x, {0, 1})}), DType::I64));
+  return net.finish();
+}
+
+// Each thread takes turns between a context of its own and the engine's pool. One call in 16 has a bad index.
+TEST_P(Api, EightThreadsMakeTenThousandCallsWithChangingSizes) {
+  const Options options{.simulator = GetParam() == Machine::Cpu ? "" : simulator_path()};
+  const Model model = compile(mixture(), {}, {.simulator = options.simulator});
+  const auto engine = Instance(compile(mixture(), options), options, {}).engine();
+  const auto serve = [&](int64_t thread) {
+    Model::Context context = model.create_context();
+    for (int64_t turn = 0; turn < 1250 && !HasFailure(); ++turn) {
+      // Some threads repeat each size, and so build graphs, while the others never do.
+      const int64_t n = 1 + ((thread + (turn / (1 + (2 * (thread % 4))))) * 7 % 23);
+      const int64_t value = (thread * 1250) + turn;
+      Invocation both({Tensor(Numbers(4 * n, value), {n, 4}, {4, 1}), Tensor(Numbers(n, n - 1), {n, 1}, {1, 1})});
+      const auto call = [&] {
+        if (turn % 2 == 0) return engine->run(both.call);
+        context.run(both.views, [&](int output, auto shape, size_t) { return both.call.allocate(output, shape); });
+      };
+      if (turn % 16 == thread) {
+        both.inputs[1].storage->back() = value + n;
+        EXPECT_TRUE(raises(Fault::Index, text("bad row {}", value + n), call));
+        both.inputs[1].storage->back() = 0;
+      }
+      call();
+      EXPECT_EQ(both.output, Numbers(4 * n, (2 + (4 * n)) * value));
+      if (turn % 400 == 0) engine->release_memory();
+    }
+  };
+  std::vector<std::future<void>> threads(8);
+  for (int thread = 0; auto& each : threads) each = std::async(std::launch::async, serve, thread++);
+  for (auto& each : threads) each.get();
+}
+
 TEST_P(Api, RaisesAndGoesOn) {
   Model::Context context = compiled().create_context();
   const Tensor indices(Numbers{1, 1});

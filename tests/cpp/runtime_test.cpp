@@ -212,5 +212,17 @@ TEST_P(Runtime, SeparateBuffersShowOverrunsAndStaleReads) {
   for (const int64_t past : {3, 4}) EXPECT_TRUE(raises(fault, "outside", [&] { run(*engine, {}, {past}); }));
 }
 
+TEST(Arena, GoesWithoutHeadroomWhereThatDoesNotFit) {
+  const auto allocate = [](int64_t bytes) {
+    if (bytes > 9000) fail(Fault::OutOfMemory, "full");
+    return allocate_host(bytes);
+  };
+  runtime::Arena arena(allocate, false);
+  arena.place(Numbers{8192});
+  arena.place(Numbers{8193});
+  EXPECT_EQ(arena.capacity(), 8192 + 256);
+  EXPECT_TRUE(raises(Fault::OutOfMemory, "full", [&] { arena.place(Numbers{9001}); }));
+}
+
 }  // namespace
 }  // namespace kiln::testing

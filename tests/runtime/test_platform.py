@@ -40,3 +40,16 @@ def test_running_out_of_memory(target):
     with pytest.raises(torch_kiln.OutOfMemoryError, match="bytes"):
         compiled(torch.zeros(length, dtype=torch.int64, device=target.device))
     target.compare(compiled, model, [(small,)])
+
+
+def test_a_full_gpu_takes_memory_back_from_pytorch(target, monkeypatch):
+    compiled = target.compile(lambda x: x + 1, [torch.zeros(4)], dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    calls, empty_cache = [], torch.cuda.empty_cache
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append(empty_cache()))
+    one = torch.zeros(1, device=target.device)
+    # A dense copy of the second has more bytes than 64 bits can count.
+    for length in (2**38, 2**62)[target == CPU :]:
+        with pytest.raises(torch_kiln.OutOfMemoryError, match="bytes"):
+            compiled(one.expand(length))
+    assert len(calls) == (target != CPU)
+    assert compiled(one.expand(3)).tolist() == [1, 1, 1]

@@ -70,6 +70,11 @@ class GpuBackend final : public Backend {
     gpu_.check(gpu_.cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(to), from, bytes, queue), "copy to the GPU");
     gpu_.check(gpu_.cuStreamSynchronize(queue), "copy to the GPU");
   }
+  std::optional<uint64_t> stream_id(void* stream) const override {
+    const Gpu::Scope scope(gpu_);
+    auto* const queue = static_cast<CUstream>(stream);
+    return gpu_.capture_state(queue).graph == nullptr ? std::optional(gpu_.stream_id(queue)) : std::nullopt;
+  }
   std::vector<plan::Kernel> runtime_kernels() const override {
     return {{"kiln_strided_copy", text("#define MAX_RANK {}{}", StridedCopy::kMaxRank, kCopySource)},
             {"kiln_clock", std::string(kClockSource)}};
@@ -86,7 +91,7 @@ class GpuBackend final : public Backend {
 }  // namespace
 
 GpuExecutable::GpuExecutable(Parts from, const Gpu& on)
-    : Executable(std::move(from), on.target().real_gpu ? on.target().device : Device{}),
+    : Executable(std::move(from), tensor_device(on.target())),
       gpu(on),
       kernels(mapped(program.kernels, [this](const plan::Kernel* kernel) { return load(*kernel); })),
       copy_kernel(load(parts.runtime_kernels.at(0))),
@@ -95,7 +100,7 @@ GpuExecutable::GpuExecutable(Parts from, const Gpu& on)
 CUfunction GpuExecutable::load(const plan::Kernel& kernel) {
   const std::string action = "load kernel " + kernel.name;
   CUmodule module = nullptr;
-  gpu.check(gpu.cuModuleLoadData(&module, kernel.binary.data()), action);
+  gpu.with_room([&] { return gpu.cuModuleLoadData(&module, kernel.binary.data()); }, action);
   modules.push_back(gpu.own(module, gpu.cuModuleUnload));
   CUfunction function = nullptr;
   gpu.check(gpu.cuModuleGetFunction(&function, module, kernel.name.c_str()), action);
@@ -109,6 +114,8 @@ CUfunction GpuExecutable::load(const plan::Kernel& kernel) {
 }
 
 }  // namespace cuda
+
+void (*release_cached_memory)() = [] {};
 
 std::shared_ptr<Backend> cuda_backend(int device, const std::string& simulator) {
   return std::make_shared<cuda::GpuBackend>(cuda::Gpu::get(device, simulator));

@@ -172,9 +172,7 @@ class GpuExecutor final : public Executor {
   }
 
   void move_to(CUstream stream) {
-    // Unlike its handle, a stream's id is never used again.
-    unsigned long long id = 0;
-    gpu_.check(gpu_.cuStreamGetId(stream, &id), "inspect the stream");
+    const uint64_t id = gpu_.stream_id(stream);
     if (last_stream_id_ && last_stream_id_ != id) {
       gpu_.check(gpu_.cuStreamWaitEvent(stream, finished(), 0), "order two streams");
     }
@@ -252,6 +250,12 @@ class GpuExecutor final : public Executor {
   }
 
   void copy(const StridedCopy& copy) override {
+    // A misaligned access would cost the whole process its GPU.
+    for (const std::byte* address : std::initializer_list<const std::byte*>{copy.from, copy.to}) {
+      if (reinterpret_cast<intptr_t>(address) % copy.element_bytes == 0) continue;
+      fail(Fault::Input, "on a GPU a tensor starts at a multiple of its element's {} bytes, but one starts at {}",
+           copy.element_bytes, static_cast<const void*>(address));
+    }
     const int64_t blocks =
         std::min((copy.count + kCopyThreads - 1) / kCopyThreads, gpu_.target().processors * kCopyBlocksPerProcessor);
     launcher_.launch_plain(loaded_.copy_kernel, blocks, kCopyThreads, &copy, stream_);
@@ -287,7 +291,7 @@ class GpuExecutor final : public Executor {
 
   CUstream stream_ = nullptr;
   CUstream last_stream_ = nullptr;
-  std::optional<unsigned long long> last_stream_id_;
+  std::optional<uint64_t> last_stream_id_;
   bool awaits_status_ = false;
   std::vector<StepTime>* times_ = nullptr;
 };

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/backend.h"
 #include "support/error.h"
 
 namespace kiln::runtime::cuda {
@@ -87,15 +88,30 @@ void Gpu::raise(CUresult result, std::string_view action) const {
        forked ? ". A GPU that a process has used is lost to a fork of it: start workers with 'spawn'" : "");
 }
 
+void Gpu::with_room(const std::function<CUresult()>& call, std::string_view action) const {
+  CUresult result = call();
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    release_cached_memory();
+    result = call();
+  }
+  check(result, action);
+}
+
 Memory Gpu::allocate(int64_t bytes) const {
   const Scope scope(*this);
   CUdeviceptr address = 0;
-  check(cuMemAlloc(&address, bytes), text("allocate {} bytes on {}", bytes, target_.device));
+  with_room([&] { return cuMemAlloc(&address, bytes); }, text("allocate {} bytes on {}", bytes, target_.device));
   // Freeing waits for the work that is queued on the device.
   return {reinterpret_cast<std::byte*>(address), [this](std::byte* owned) {
             const Scope freeing(*this);
             cuMemFree(reinterpret_cast<CUdeviceptr>(owned));
           }};
+}
+
+uint64_t Gpu::stream_id(CUstream stream) const {
+  unsigned long long id = 0;
+  check(cuStreamGetId(stream, &id), "inspect the stream");
+  return id;
 }
 
 CaptureState Gpu::capture_state(CUstream stream) const {
@@ -127,7 +143,7 @@ Owned<CUgraph> Gpu::capture(CUstream stream, const std::function<void()>& queue)
 
 Owned<CUgraphExec> Gpu::instantiate(CUgraph graph) const {
   CUgraphExec executable = nullptr;
-  check(cuGraphInstantiateWithFlags(&executable, graph, 0), "instantiate a graph");
+  with_room([&] { return cuGraphInstantiateWithFlags(&executable, graph, 0); }, "instantiate a graph");
   return own(executable, cuGraphExecDestroy);
 }
 

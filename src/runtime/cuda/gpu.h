@@ -101,6 +101,8 @@ class Gpu : public Driver {
   void check(CUresult result, std::string_view action) const {
     if (result != CUDA_SUCCESS) raise(result, action);
   }
+  // Checks a call that takes GPU memory. If there is none, it tries once more after `release_cached_memory`.
+  void with_room(const std::function<CUresult()>& call, std::string_view action) const;
 
   template <class Handle>
   Owned<Handle> own(Handle handle, CUresult (*destroy)(Handle)) const {
@@ -110,6 +112,8 @@ class Gpu : public Driver {
             }};
   }
   Memory allocate(int64_t bytes) const;
+  // Unlike its handle, a stream's id is never used again.
+  uint64_t stream_id(CUstream stream) const;
   CaptureState capture_state(CUstream stream) const;
   // Records what `queue` puts on the stream, and runs none of it.
   Owned<CUgraph> capture(CUstream stream, const std::function<void()>& queue) const;
