@@ -55,6 +55,7 @@ Target configured(Target target, const Options& options) {
   target.optimization_level = options.optimization_level;
   target.tunes = options.optimization_level >= kDefaultLevel;
   target.workspace_bytes = options.workspace_size;
+  target.disabled_passes = options.disabled_passes;
   const int wanted = options.gpu_architecture;
   if (!target.is_cuda() || wanted == 0 || wanted == target.architecture) return target;
   if (wanted < kOldestArchitecture || (target.real_gpu && wanted > target.architecture)) {

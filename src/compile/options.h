@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "support/device.h"
 
@@ -20,6 +21,8 @@ struct Options {
   int optimization_level = 3;
   // The most scratch memory that a call into cuBLASLt or cuDNN may use, in bytes. 0 means 32 MiB and 512 MiB.
   int64_t workspace_size = 0;
+  // The names of optional passes that do not run. Any other name, which an old file may hold, has no effect.
+  std::vector<std::string> disabled_passes;
 
   // The fewest operators that earn an engine, where part of a program stays in PyTorch.
   int min_block_size = 1;

@@ -22,6 +22,7 @@ void visit_saved_options(Settings& options, const Visit& visit) {
   visit("gpu_architecture", options.gpu_architecture);
   visit("optimization_level", options.optimization_level);
   visit("workspace_size", options.workspace_size);
+  visit("disabled_passes", options.disabled_passes);
 }
 
 template <class Work>

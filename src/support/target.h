@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "support/device.h"
 #include "support/dtype.h"
@@ -25,6 +26,7 @@ struct Target {
   int64_t workspace_bytes = 0;  // The most scratch memory for a library call. 0 leaves it to the runtime.
   int optimization_level = kDefaultLevel;
   bool tunes = false;  // Whether the plan may hold variants on trial.
+  std::vector<std::string> disabled_passes;
 
   // For finding overruns: every buffer gets a slot of its own.
   bool separate_buffers = false;

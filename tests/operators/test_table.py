@@ -9,7 +9,7 @@ import torch
 import torch_kiln
 from harness import Target, assert_same
 from torch_kiln import _core
-from torch_kiln._shape_rules import exact_shape_rules
+from torch_kiln._capture.shape_rules import exact_shape_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
