@@ -77,10 +77,7 @@ double lowest(DType type) { return type == DType::F16 ? -65504 : -3e38; }
 // Gathers the steps into a scale and a mask of this shape, if they come in an order that allows it.
 bool gather_steps(Builder& net, const ScoreSteps& scores, const Shape& shape, double& scale, Value& mask) {
   const DType type = scores.product->dtype;
-  const auto addends = [&] {
-    if (mask == nullptr || mask->dtype != DType::Bool) return mask != nullptr ? mask : net.literal(0.0, type, shape);
-    return net.map(Select, {mask, net.literal(0.0, type), net.literal(-double{INFINITY}, type)});
-  };
+  const auto addends = [&] { return mask != nullptr ? as_addends(net, mask, type) : net.literal(0.0, type, shape); };
   bool takes_addends = true;
   for (const auto& [step, side] : scores.steps) {
     if (const auto scaled = as_scaled(step)) {
@@ -131,6 +128,11 @@ std::vector<Value> conjuncts(Builder& net, Value mask, int room = 4) {
 }
 
 }  // namespace
+
+Value as_addends(Builder& net, Value mask, DType type) {
+  if (mask->dtype != DType::Bool) return mask;
+  return net.map(Select, {mask, net.literal(0.0, type), net.literal(-double{INFINITY}, type)});
+}
 
 bool has_attention_kernel(Value q, Value k, Value v, const Target& target) {
   const auto fits = [&](Sym width) {

@@ -1,4 +1,4 @@
-#include <cmath>
+#include <algorithm>
 
 #include "network/layout.h"
 #include "optimize/passes.h"
@@ -9,6 +9,8 @@ namespace {
 
 // wgmma's weights load this many columns at a time.
 constexpr int kColumnGroup = 32;
+// Bounds the memory for a copy of an image that repeats its pixels.
+constexpr int kMostChannelsOfAPixel = 64;
 
 class OperandLayout {
  public:
@@ -41,8 +43,8 @@ class OperandLayout {
     op::Convolution window = *node.as<op::Convolution>();
     const Sym channels = x[0]->shape[1];
     const int run = run_length(x[1]->dtype);
-    if (has_tensor_cores(node) && window.groups == 1 && channels.constant() && channels % run != 0 &&
-        !fold_pixels_into_channels(node, x, window)) {
+    if (has_tensor_cores(node) && window.groups == 1 && channels.constant() && channels % run != 0) {
+      if (always(channels < run)) fold_taps_into_channels(node, x, window);
       x[0] = padded(x[0], 1, run);
       x[1] = padded(x[1], 1, run);
     }
@@ -114,10 +116,7 @@ class OperandLayout {
   Value in_fragment_order(Value mask, DType type) {
     Value addends = without_repeats(net_, mask, 3);
     const Shape distinct = addends->shape;
-    if (mask->dtype == DType::Bool) {
-      addends = net_.map(ScalarOp::Select, {addends, net_.literal(0.0, type), net_.literal(-double{INFINITY}, type)});
-    }
-    addends = padded(addends, 3, 64);
+    addends = padded(as_addends(net_, addends, type), 3, 64);
     // Swapping the two digits of a pair's number is its own inverse.
     const auto shuffled = [&](Coordinates at) {
       for (int axis = 0; axis < 3; ++axis) at[axis] = distinct[axis] == 1 ? 0 : at[axis];
@@ -143,41 +142,47 @@ class OperandLayout {
     return net_.slice(copy_in_order(net_, padded(weight, axis, kColumnGroup), order), axis, 0, weight->shape[axis]);
   }
 
-  // An image's few channels would be mostly padding. Under a stride, neighbouring pixels can fill the load instead.
-  // wgmma loads eight times as much at once, so it takes all pixels of a stride, along each axis.
-  bool fold_pixels_into_channels(const Node& node, std::vector<Value>& x, op::Convolution& window) {
-    const auto channels = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(x[0]->shape[1].hint())));
-    const int run = run_length(x[1]->dtype);
-    Shape block(window.stride.size(), 1);
-    if (target_.has_hopper() && channels <= 4) {
-      block = mapped(window.stride, [](int64_t stride) { return Sym(stride == 2 || stride == 4 ? stride : 1); });
-    }
-    block.back() = max(block.back(), run / (channels * element_count(slice_of(block, 0, block.size() - 1))));
-    for (size_t i = 0; i < block.size(); ++i) {
-      if (block[i] != 1 && (window.stride[i] % block[i] != 0 || window.dilation[i] != 1)) return false;
-    }
-    if (element_count(block) == 1) return false;
+  // An image's few channels would be mostly padding, so the taps along some axes become channels too. Each place that
+  // is left over holds zero in the image as well as in the weights, since zero times NaN is not zero.
+  void fold_taps_into_channels(const Node& node, std::vector<Value>& x, op::Convolution& window) {
+    const Shape kernel = slice_of(x[1]->shape, 1, node.rank());  // The channels, and then the taps.
+    if (!element_count(kernel).constant()) return;
+    const auto room = [&](const Shape& folded) { return round_up(element_count(folded), run_length(x[1]->dtype)); };
+    // The taps along the last axis stay, unless a long stride makes a copy of whole windows the smaller one.
+    Shape folded = slice_of(kernel, 0, kernel.size() - 1);
+    if (always(4 * room(kernel) < 3 * room(folded) * window.stride.back())) folded = kernel;
+    const size_t axes = folded.size() - 1;
+    const Shape strides(window.stride.begin(), window.stride.begin() + static_cast<std::ptrdiff_t>(axes));
+    if (!always(room(folded) <= kMostChannelsOfAPixel * element_count(strides))) return;
+    // A power of two spares a division for each element.
+    Shape stored = folded;
+    stored.back() = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(folded.back().hint())));
+    if (room(stored) != room(folded)) stored = folded;
 
-    const auto folded = [&](Value tensor, const Shape& extents, const std::vector<int64_t>& padding) {
+    const auto fold = [&](Value tensor, const Shape& extents, const std::function<Sym(size_t, Sym, Sym)>& place) {
+      Shape shape = tensor->shape;
+      shape[1] = element_count(stored);
+      std::copy_n(extents.begin(), axes, shape.begin() + 2);
       const auto source = [&](Coordinates at) {
-        const Coordinates inside = unflatten(at[1], concatenated(block, {channels}));
-        for (size_t i = 0; i < block.size(); ++i) at[i + 2] = at[i + 2] * block[i] + inside[i] - padding[i];
-        at[1] = inside.back();
+        const Coordinates inside = unflatten(at[1], stored);
+        at[1] = inside[0];
+        for (size_t i = 0; i < axes; ++i) at[i + 2] = place(i, at[i + 2], inside[i + 1]);
         return at;
       };
-      const Shape shape = concatenated({tensor->shape[0], element_count(block) * channels}, extents);
-      return net_.view(tensor, shape, source, [&](const Coordinates& at) { return within(source(at), tensor->shape); });
+      return net_.view(tensor, shape, source, [&](const Coordinates& at) {
+        return within(source(at), tensor->shape) & within(unflatten(at[1], stored), folded);
+      });
     };
-    Shape taps;
-    Shape pixels;
-    for (size_t i = 0; i < block.size(); ++i) {
-      window.stride[i] /= block[i].hint();
-      taps.push_back(ceil_div(x[1]->shape[i + 2], block[i]));
-      pixels.push_back((node.shape[i + 2] - 1) * window.stride[i] + (taps[i] - 1) * window.dilation[i] + 1);
-    }
-    x[0] = folded(x[0], pixels, std::exchange(window.padding, std::vector<int64_t>(block.size())));
-    x[1] = folded(x[1], taps, window.padding);
-    return true;
+    x[0] = fold(x[0], slice_of(node.shape, 2, node.rank()), [&](size_t i, Sym pixel, Sym tap) {
+      return pixel * window.stride[i] + tap * window.dilation[i] - window.padding[i];
+    });
+    x[1] = fold(x[1], Shape(axes, 1), [](size_t, Sym, Sym tap) { return tap; });
+    std::fill_n(window.stride.begin(), axes, 1);
+    std::fill_n(window.padding.begin(), axes, 0);
+    // With its padding stored, the taps along a line are one run of memory.
+    std::vector<Sym> margins(node.rank());
+    margins.back() = std::exchange(window.padding.back(), 0);
+    x[0] = net_.pad(x[0], margins, margins);
   }
 
   Builder& net_;

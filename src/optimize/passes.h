@@ -32,6 +32,8 @@ Network lay_out_operands(const Network& network, const Target& target);
 Optimized split_off_preparation(const Network& network);
 
 bool has_attention_kernel(Value q, Value k, Value v, const Target& target);
+// A boolean mask as what it adds to the scores. Any other stays as it is.
+Value as_addends(Builder& net, Value mask, DType type);
 // Whether the elements may differ along this axis.
 bool varies_along(Value x, int axis);
 // The same values, with the size 1 along those of the first `axes` where they do not.

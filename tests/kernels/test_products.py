@@ -325,3 +325,19 @@ def test_depthwise_convolution_of_many_windows(target):
     model = nn.Sequential(nn.Conv2d(16, 16, 5, 1, 2, groups=16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1, groups=16))
     runs = [(torch.randn(batch, 16, 12, 28),) for batch in (2, 2000 if target.device == "cuda" else 100)]
     check(target, model, runs, torch.half, ({0: D},))
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_a_pixel_that_is_not_finite_stays_inside_its_windows(target, dtype):
+    def f(image, signal, weights):
+        return [
+            F.conv2d(image, weights[0], stride=2, padding=3),
+            F.conv2d(image, weights[1], stride=2, padding=1),
+            F.conv2d(image, weights[1], stride=(1, 4), dilation=2),
+            F.conv1d(signal, weights[2], stride=5, padding=2),
+        ]
+
+    image, signal = torch.randn(2, 3, 30, 33), torch.randn(2, 1, 300)
+    image[0, 1, 12, 14], image[1, 2, 15, 17], signal[1, 0, 99] = torch.nan, torch.inf, -torch.inf
+    weights = [torch.randn(32, *window) / 8 for window in ((3, 7, 7), (3, 3, 3), (1, 10))]
+    target.check(f, pytree.tree_map(lambda t: t.to(dtype), (image, signal, weights)))
