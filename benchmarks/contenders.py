@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import torch_kiln
-from torch_kiln._measure import through_aoti
+from torch_kiln._inspection.measure import through_aoti
 
 Inputs = tuple[Any, ...]
 Function = Callable[..., Any]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from torch_kiln._files import describe
-from torch_kiln._weights import bytes_of
+from torch_kiln._files.kiln_file import describe
+from torch_kiln._running.weights import bytes_of
 
 EXAMPLE = Path(__file__).parents[1] / "examples/deploy"
 

@@ -16,7 +16,7 @@ from benchmarks.catalog import build
 from benchmarks.contenders import Function, Inputs
 from benchmarks.worker import median_microseconds
 from benchmarks.workloads import WORKLOADS, Size, place
-from torch_kiln._measure import allocator_peak
+from torch_kiln._inspection.measure import allocator_peak
 from torch_kiln.command.text import table
 
 CHANGING_SETS = 128

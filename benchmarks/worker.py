@@ -17,7 +17,7 @@ from benchmarks.accuracy import share_of_allowed_error, smallest_cosine
 from benchmarks.catalog import build
 from benchmarks.contenders import CONTENDERS, QUANTIZED, Function, Inputs
 from benchmarks.workloads import Size, place
-from torch_kiln._measure import call_seconds
+from torch_kiln._inspection.measure import call_seconds
 
 INPUT_SETS = 4
 CHANGING_INPUT_SETS = 48
