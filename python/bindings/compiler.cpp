@@ -10,6 +10,7 @@
 #include "convert/block.h"
 #include "convert/driver.h"
 #include "format/model_file.h"
+#include "optimize/optimize.h"
 #include "partition/partition.h"
 #include "support/containers.h"
 
@@ -39,6 +40,7 @@ void bind_options(nb::module_& module) {
       .def_rw("gpu_architecture", &Options::gpu_architecture)
       .def_rw("optimization_level", &Options::optimization_level)
       .def_rw("workspace_size", &Options::workspace_size)
+      .def_rw("disabled_passes", &Options::disabled_passes)
       .def_rw("min_block_size", &Options::min_block_size)
       .def_rw("assume_dynamic_shape_support", &Options::assume_dynamic_shape_support)
       .def_rw("engine_cache_dir", &Options::engine_cache_dir)
@@ -84,9 +86,18 @@ void bind_network(nb::module_& module) {
                return nb::bytes(kernel.binary.data(), kernel.binary.size());
              });
            })
+      .def("watch_passes",
+           [](const Converted& block, const Options& options, const nb::callable& before, const nb::callable& after) {
+             optimize(block->network, configured(backend_of(options)->target(), options),
+                      {[&](std::string_view pass) { before(pass); },
+                       [&](std::string_view pass, const Network& network) { after(pass, to_string(network)); }});
+           })
       .def("recipe", [](const Converted& block, const Options& options) {
         return format::recipe_of({block, &block->network}, options);
       });
+  module.def("pass_names", [] {
+    return mapped(pass_names(), [](const PassName& pass) { return std::pair(pass.name, pass.required); });
+  });
 }
 
 std::string step_name(const plan::Step& step) {

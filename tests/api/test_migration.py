@@ -206,8 +206,8 @@ def test_the_debugger_leaves_its_files(model, x, tmp_path):
     with torch_kiln.dynamo.Debugger(logging_dir=tmp_path, save_layer_info=True, save_engine_profile=True):
         compiled = torch_kiln.compile(model, inputs=[x], device="cpu")
     compiled(x)
-    layers = json.loads((tmp_path / "model_0_layers.json").read_text())["Layers"]
-    assert len(layers) == len(json.loads((tmp_path / "model_0_trace.json").read_text())) == 2
+    layers = json.loads((tmp_path / "model_0/layers.json").read_text())["Layers"]
+    assert len(layers) == len(json.loads((tmp_path / "model_0/trace.json").read_text())) == 2
     assert "run in 1 engines" in (tmp_path / "kiln.log").read_text()
 
 

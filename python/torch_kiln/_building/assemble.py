@@ -36,9 +36,9 @@ class Assembly:
         self.engine_weights: list[list[str]] = []
         self._writers: list[_VariantWriter] = []
 
-    def add(self, lowering: Lowering, division: Division, views: Graph) -> None:
+    def add(self, lowering: Lowering, division: Division) -> None:
         """Adds a variant."""
-        self._writers.append(_VariantWriter(self, lowering, division, views))
+        self._writers.append(_VariantWriter(self, lowering, division))
 
     def link(self, choice: dict[str, Any]) -> Linked:
         """Builds the engines."""
@@ -66,7 +66,7 @@ class Assembly:
 class _VariantWriter:
     """Gives each value of a call a numbered slot. The leaves of the arguments come first."""
 
-    def __init__(self, assembly: Assembly, lowering: Lowering, division: Division, views: Graph) -> None:
+    def __init__(self, assembly: Assembly, lowering: Lowering, division: Division) -> None:
         program = lowering.program
         self.device = division.placement.device
         self._assembly = assembly
@@ -105,7 +105,7 @@ class _VariantWriter:
                 self._add_engine(stage.body, stage)
         for value, target in updates.items():
             variant.steps.append(data.WriteStep(self._slots_of([target, value]), []))
-        self._add_results(views, results)
+        self._add_results(lowering.views, results)
 
     def _slot(self, key: Any) -> int:
         if key not in self._slots:
@@ -163,6 +163,7 @@ class _VariantWriter:
 
     def _add_engine(self, network: _core.Network, stage: Stage) -> None:
         self._assembly.networks.append(network)
+        self._lowering.dump_passes_of(network)
         for ref in network.inputs():
             if self._on_device(ref) != ref:
                 self._add_move(ref, self._on_device(ref), self.device)

@@ -28,7 +28,7 @@ class Build:
         self.placement = Placement(traced, choose_device(settings, traced))
         self.lowering = Lowering(program, settings, engine_options(settings, self.placement.device))
         with self.lowering.active():
-            self.views = self.lowering.run()
+            self.lowering.run()
 
     def divide(self) -> Division:
         """Partitions the program."""
@@ -72,5 +72,5 @@ def assemble(builds: list[Build], choice: dict[str, Any] | None = None) -> Linke
     assembly = Assembly()
     for build, division in zip(builds, divisions, strict=True):
         with build.lowering.active():
-            assembly.add(build.lowering, division, build.views)
+            assembly.add(build.lowering, division)
     return assembly.link(choice or {"dimensions": [], "regions": [[]]})

@@ -31,7 +31,7 @@ class Fingerprints:
         """`sample` gives the values of a symbolic integer, and raises KeyError if that depends on data."""
         program = build.program
         try:
-            computed = self._graph(program.graph, sample), self._graph(build.views, sample)
+            computed = self._graph(program.graph, sample), self._graph(build.lowering.views, sample)
         except KeyError:
             return object()
         return computed, tuple(source.name for source in program.updated), str(program.result_structure)

@@ -15,6 +15,7 @@ from torch_kiln._config.device import torch_device
 from torch_kiln._config.enums import torch_dtype
 from torch_kiln._config.foreign_settings import ACCEPTED, REFUSED, RENAMED, refuse_unless_default, under_present_names
 from torch_kiln._errors import InputError, PlatformError
+from torch_kiln._lowering.passes import checked_disabled_passes
 
 _ENGINE_KEYWORDS = [name for name in dir(_core.Options) if not name.startswith("_")]
 
@@ -87,6 +88,7 @@ ALL_KEYWORDS = [*WORKING_KEYWORDS, *ACCEPTED, *REFUSED, *RENAMED]
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "device": torch_device,
+    "disabled_passes": checked_disabled_passes,
     "enabled_precisions": lambda types: tuple(map(torch_dtype, types)),
     "autocast_low_precision_type": torch_dtype,
 }
@@ -95,7 +97,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 def _parsed(name: str, value: Any, default: Any) -> Any:
     """A setting takes what its default is. One item does for a collection, and a path for a string."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(default, tuple):
+    if isinstance(default, tuple | list):
         value = (value,) if isinstance(value, str) or not isinstance(value, Collection) else tuple(value)
     elif type(default) is float and type(value) is int:
         value = float(value)
@@ -133,6 +135,8 @@ def engine_options(settings: CompilationSettings, device: torch.device) -> _core
     """The engine's settings, with those that follow from the device and from PyTorch's switches."""
     backends: Any = torch.backends
     options = copy.copy(settings._options)
+    # A file keeps these, and opens where a user's own passes are unknown.
+    options.disabled_passes = [name for name, _ in _core.pass_names() if name in options.disabled_passes]
     options._device = core_device(device)
     options._matmul_tf32 = not settings.disable_tf32 and backends.cuda.matmul.fp32_precision == "tf32"
     options._convolution_tf32 = not settings.disable_tf32 and backends.cudnn.conv.fp32_precision == "tf32"

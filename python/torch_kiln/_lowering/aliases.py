@@ -78,3 +78,12 @@ class _Views:
             return self._copies[base]
         copy = self.graph.node_copy(call, self.receive)
         return copy if call is node else self.graph.node_copy(node, lambda _: copy)
+
+
+def put_in_constants(views: Graph, graph: Graph) -> None:
+    """Tracing again turns a size that export has fixed into a number, which no step of a call would then give."""
+    results = graphs.outputs(graph)
+    for node in graphs.placeholders(views):
+        if RESULT in node.meta and not isinstance(results[node.meta[RESULT]], Node):
+            graphs.replace_uses(node, results[node.meta[RESULT]])
+            views.erase_node(node)

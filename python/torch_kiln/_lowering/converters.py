@@ -18,8 +18,9 @@ from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import INSIDE, SOURCE
-from torch_kiln._lowering.lower import CURRENT, USER_DECOMPOSITIONS, USER_PASSES, Lowering, LoweringPass
+from torch_kiln._lowering.lower import CURRENT, USER_DECOMPOSITIONS, Lowering
 from torch_kiln._lowering.net import ConversionContext, Net
+from torch_kiln._lowering.passes import USER_PASSES, LoweringPass
 from torch_kiln._lowering.selection import registry_name
 from torch_kiln._lowering.serialize import travels_as_tensor
 

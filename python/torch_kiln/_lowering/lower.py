@@ -3,34 +3,29 @@
 import contextlib
 import contextvars
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from torch_kiln import _core
 from torch_kiln._capture.assumptions import without_assumptions
 from torch_kiln._capture.program import Program
-from torch_kiln._capture.shape_rules import exact_shape_rules, with_true_results
+from torch_kiln._capture.shape_rules import exact_shape_rules
 from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._graph import graphs
-from torch_kiln._graph.graphs import INSIDE, SOURCE, SUBGRAPH, value_of
-from torch_kiln._graph.mutation import functionalize, updates_statistics
-from torch_kiln._lowering.aliases import RESULT, split_off_views
-from torch_kiln._lowering.casts import spell_out_autocast
+from torch_kiln._graph.graphs import INSIDE, SOURCE, SUBGRAPH
+from torch_kiln._graph.mutation import functionalize
 from torch_kiln._lowering.decompositions import decomposition_of
+from torch_kiln._lowering.dumps import REQUESTS, Dumps
+from torch_kiln._lowering.passes import graph_passes
 from torch_kiln._lowering.selection import Selection
 from torch_kiln._lowering.serialize import Serializer
-from torch_kiln._lowering.tidy import remove_unread_draws, tidy
-from torch_kiln._lowering.zero_points import expose_zero_points
+from torch_kiln._lowering.tidy import tidy
 
-LoweringPass = Callable[[GraphModule, CompilationSettings], GraphModule]
-
-USER_PASSES: list[LoweringPass] = []
 USER_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 # Python's converters are called from C++, and find their node here.
 CURRENT: contextvars.ContextVar["Lowering"] = contextvars.ContextVar("lowering")
@@ -51,6 +46,8 @@ class Lowering:
         self._decomposed: dict[str, Graph | str] = {}
         self.notes: dict[Node, str] = {}  # Why a node was not decomposed.
         self.expansions: dict[Any, tuple[str, str]] = {}  # A converter runs once for each node.
+        self.views = Graph()  # Makes the leaves of the result from the program's outputs.
+        self._dumps = Dumps(REQUESTS[-1], "graph", self._text()) if REQUESTS else None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -63,24 +60,30 @@ class Lowering:
             CURRENT.reset(token)
 
     @exact_shape_rules()
-    def run(self) -> Graph:
-        """Lowers the program. Returns the graph that makes the leaves of the result from the program's outputs."""
-        program = self.program
-        tidy(program.graph, program.mode)
-        spell_out_autocast(program.graph)
-        program.graph = with_true_results(program.graph, program.mode)
-        _warn_of_training(program.graph)
-        views = split_off_views(program)
-        program.graph, written = functionalize(program.graph, program.mode)
-        program.updated += [node.meta[SOURCE] for node in written]
-        for lowering_pass in USER_PASSES:
-            self._apply(lowering_pass)
-        remove_unread_draws(program.graph)
-        expose_zero_points(program)
-        self.simplify(program.graph)
-        _make_outputs_fresh(program.graph)
-        _put_in_constants(views, program.graph)
-        return views
+    def run(self) -> None:
+        """Lowers the program."""
+        for each in graph_passes():
+            if each.required or each.name not in self.settings.disabled_passes:
+                with self.watched(each.name):
+                    each.run(self)
+
+    @contextlib.contextmanager
+    def watched(self, name: str) -> Iterator[None]:
+        """Shows a debugger the graph around a pass."""
+        if self._dumps is not None:
+            self._dumps.before(name)
+        yield
+        if self._dumps is not None:
+            self._dumps.after(name, self._text())
+
+    def dump_passes_of(self, network: _core.Network) -> None:
+        """Runs the passes for a debugger alone, so that it sees them whatever the cache holds."""
+        if self._dumps is not None:
+            dumps = self._dumps.of_engine(str(network))
+            network.watch_passes(self.options, dumps.before, dumps.after)
+
+    def _text(self) -> str:
+        return graphs.to_module(self.program.graph).print_readable(print_output=False)
 
     def serialize(self, graph: Graph) -> Serializer:
         """The graph in the engine's form."""
@@ -175,48 +178,6 @@ class Lowering:
                     raise UnsupportedOperatorError(f"a subgraph of {node.name} writes to its input {written[0].name}")
                 self.simplify(holder.meta[SUBGRAPH])
 
-    def _apply(self, lowering_pass: LoweringPass) -> None:
-        """Traces the pass's result again, so that it need not give its new nodes fake values."""
-        program = self.program
-        module = lowering_pass(graphs.to_module(program.graph), self.settings)
-        changed = graphs.from_module(module, program.mode)
-        program.graph = graphs.retrace(graphs.replaying(changed), changed, program.mode)
-
 
 def _makers(node: Node) -> tuple[object, ...]:
     return node.meta.get(INSIDE) or ()
-
-
-def _put_in_constants(views: Graph, graph: Graph) -> None:
-    """Tracing again turns a size that export has fixed into a number, which no step of a call would then give."""
-    results = graphs.outputs(graph)
-    for node in graphs.placeholders(views):
-        if RESULT in node.meta and not isinstance(results[node.meta[RESULT]], Node):
-            graphs.replace_uses(node, results[node.meta[RESULT]])
-            views.erase_node(node)
-
-
-def _make_outputs_fresh(graph: Graph) -> None:
-    """Lowering may leave an input, or one node twice, where the model gave tensors of their own."""
-    fresh: list[Any] = []
-    for value in graphs.outputs(graph):
-        shared = isinstance(value, Node) and (value.op == "placeholder" or value in fresh)
-        if shared and isinstance(value_of(value), torch.Tensor):
-            fresh.append(graphs.insert_call(graph.output_node(), torch.ops.aten.clone.default, value, like=value))
-        else:
-            fresh.append(value)
-    graphs.set_outputs(graph, fresh)
-
-
-def _warn_of_training(graph: Graph) -> None:
-    names = {
-        graphs.operator_name(node.target)
-        for node in graph.nodes
-        if updates_statistics(node)
-        or (graphs.is_random(node) and graphs.arguments_of(node).keys() & {"train", "training", "dropout_p"})
-    }
-    if names:
-        warnings.warn(
-            f"the model runs {', '.join(sorted(names))} in training mode. Call eval() on it before compiling.",
-            stacklevel=2,
-        )

@@ -1,5 +1,6 @@
 """Removes from a graph what only tracing or training needs."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.fx import Graph, Node
 
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import SUBGRAPH, value_of
+from torch_kiln._graph.mutation import updates_statistics
 
 aten = torch.ops.aten
 
@@ -76,3 +78,18 @@ def _with_explicit_casts(node: Node, mode: FakeTensorMode) -> Graph:
             return run(*inputs)
 
     return graphs.trace(cast_and_run, [value_of(each) for each in graphs.placeholders(body)], mode, whole=False)
+
+
+def warn_of_training(graph: Graph) -> None:
+    """Dropout and running statistics are compiled as they are, which is seldom meant."""
+    names = {
+        graphs.operator_name(node.target)
+        for node in graph.nodes
+        if updates_statistics(node)
+        or (graphs.is_random(node) and graphs.arguments_of(node).keys() & {"train", "training", "dropout_p"})
+    }
+    if names:
+        warnings.warn(
+            f"the model runs {', '.join(sorted(names))} in training mode. Call eval() on it before compiling.",
+            stacklevel=2,
+        )

@@ -1,5 +1,6 @@
 """Mixed precision: moves a float32 model's products, and the cheap work between them, to a half type."""
 
+import contextlib
 import math
 import re
 import warnings
@@ -18,6 +19,7 @@ from torch_kiln._graph.mutation import view_chain
 from torch_kiln._graph.products import aten_name, depth_of, factors_of, is_product
 from torch_kiln._lowering.casts import HALVES, Casts, dtype_of, retyped
 from torch_kiln._lowering.lower import Lowering
+from torch_kiln._lowering.passes import MIX_PRECISION
 from torch_kiln._lowering.selection import names_of, registry_name
 from torch_kiln._lowering.serialize import module_path
 from torch_kiln._precision.calibration import measure
@@ -55,6 +57,14 @@ def low_precision_type(settings: CompilationSettings) -> torch.dtype | None:
 
 def mix_precision(lowerings: Sequence[Lowering]) -> None:
     """Narrows and quantizes the variants of one model. Their arguments, state and results keep their types."""
+    if MIX_PRECISION not in lowerings[0].settings.disabled_passes:
+        with contextlib.ExitStack() as watching:
+            for lowering in lowerings:
+                watching.enter_context(lowering.watched(MIX_PRECISION))
+            _mix(lowerings)
+
+
+def _mix(lowerings: Sequence[Lowering]) -> None:
     settings, programs = lowerings[0].settings, [lowering.program for lowering in lowerings]
     half, quantizes = low_precision_type(settings), quantized_type(settings) is not None
     calls = [node for program in programs for node in program.graph.nodes if node.op == "call_function"]

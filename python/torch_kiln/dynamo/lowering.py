@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_kiln._lowering.converters import decomposition, lowering_pass
-from torch_kiln._lowering.lower import USER_PASSES
+from torch_kiln._lowering.passes import USER_PASSES, name_of_pass
 
 _aten_lowering_pass = lowering_pass
 
@@ -16,7 +16,7 @@ def _remove_lowering_pass(*, index: int) -> None:
 
 def dump_lowering_passes() -> str:
     """The user's passes, in order."""
-    return "\n".join(f"{index}: {each.__name__}" for index, each in enumerate(USER_PASSES))
+    return "\n".join(f"{index}: {name_of_pass(each)}" for index, each in enumerate(USER_PASSES))
 
 
 def register_torch_trt_decomposition(aten_op: Any, registry: Any = None) -> Callable[[Any], Any]:  # noqa: ARG001
