@@ -80,8 +80,20 @@ struct Model::Context::State {
     return *static_cast<const int64_t*>(value.data);
   }
 
-  void* place(Frame& frame, int position, const Port& port, std::span<const int64_t> shape,
-              const Allocator& allocate) const {
+  // Kernels write an output while they still read the inputs.
+  void claim(int result, const TensorView& output) {
+    const runtime::Extent extent = runtime::extent_of(output);
+    for (size_t i = 0; const auto& [other, covered] : callers) {
+      if (output.data != nullptr && extent.intersects(covered) && runtime::overlap(output, other)) {
+        fail(Fault::Input, "output {} needs memory of its own, but shares some with {}", result,
+             i < model->inputs.size() ? text("input '{}'", model->inputs[i].name) : "another output");
+      }
+      ++i;
+    }
+    callers.emplace_back(output, extent);
+  }
+
+  void* place(Frame& frame, int position, const Port& port, std::span<const int64_t> shape, const Allocator& allocate) {
     Slot& slot = frame.slots[position];
     const int64_t bytes = bytes_in(shape, port.type.dtype);
     if (!std::ranges::equal(shape, slot.shape)) {
@@ -91,6 +103,7 @@ struct Model::Context::State {
     if (slot.result < 0) slot.arena.place({&bytes, 1});
     void* data = slot.result < 0 ? slot.arena[0] : allocate(slot.result, shape, bytes);
     frame.views[position] = {data, port.type.dtype, device, slot.shape, slot.strides};
+    if (slot.result >= 0) claim(slot.result, frame.views[position]);
     return data;
   }
 
@@ -124,6 +137,7 @@ struct Model::Context::State {
   // Reused, so that a call allocates nothing.
   std::vector<TensorView> inputs;
   std::vector<TensorView> results;
+  std::vector<std::pair<TensorView, runtime::Extent>> callers;  // The call's inputs, and then its outputs so far.
   std::vector<int64_t> sizes;
   std::vector<int64_t> integers;
 };
@@ -140,10 +154,16 @@ std::span<const TensorView> Model::Context::run(std::span<const TensorView> inpu
     fail(Fault::Input, "the model takes {} inputs ({}), and got {}", model.inputs.size(),
          join(mapped(model.inputs, std::mem_fn(&TensorSpec::name))), inputs.size());
   }
+  state_->callers.clear();
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].data == nullptr && !contains(inputs[i].shape, 0)) {
+    const auto& [data, dtype, device, shape, strides] = inputs[i];
+    if (data == nullptr && !contains(shape, 0)) {
       fail(Fault::Input, "input '{}' has elements, and its pointer is null", model.inputs[i].name);
     }
+    if (strides.size() != shape.size()) {
+      fail(Fault::Input, "input '{}' has {} sizes, and {} strides", model.inputs[i].name, shape.size(), strides.size());
+    }
+    state_->callers.emplace_back(inputs[i], runtime::extent_of(inputs[i]));
   }
   const int chosen = state_->choose(inputs);
   const Contents::Variant& variant = model.variants[chosen];

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "network/axes.h"
 #include "support/containers.h"
 #include "support/hash.h"
 
@@ -36,12 +37,14 @@ bool same_operation(const Node& a, const Node& b) {
 
 Port& complete(Port& port) {
   if (port.order.empty()) port.order = row_major(port.type.shape.size());
+  check_order(port.order, port.type.shape.size());
   return port;
 }
 
 Order moving_last(int rank, int axis) {
   Order order = row_major(rank);
-  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+  const auto moved = order.begin() + checked_axis(axis, rank);
+  std::rotate(moved, moved + 1, order.end());
   return order;
 }
 

@@ -1,4 +1,5 @@
 // The builder's index maps.
+#include "network/axes.h"
 #include "network/builder.h"
 #include "support/containers.h"
 
@@ -27,12 +28,13 @@ Value Builder::reshape(Value x, const Shape& shape) {
 }
 
 Value Builder::permute(Value x, const Order& order) {
+  check_order(order, x->rank());
   return view(x, permuted(x->shape, order), [&](const Coordinates& at) { return permuted(at, inverse(order)); });
 }
 
 Value Builder::transpose(Value x, int first, int second) {
   Order order = row_major(x->rank());
-  std::swap(order.at(first), order.at(second));
+  std::swap(order[checked_axis(first, x->rank())], order[checked_axis(second, x->rank())]);
   return permute(x, order);
 }
 
@@ -66,7 +68,7 @@ Shape Builder::broadcast_shape(const std::vector<Value>& operands) {
 
 Value Builder::unsqueeze(Value x, int axis) {
   Shape shape = x->shape;
-  shape.insert(shape.begin() + axis, 1);
+  shape.insert(shape.begin() + checked_axis(axis, x->rank() + 1), 1);
   return view(x, shape, [&](Coordinates at) {
     at.erase(at.begin() + axis);
     return at;
@@ -75,7 +77,7 @@ Value Builder::unsqueeze(Value x, int axis) {
 
 Value Builder::slice(Value x, int axis, Sym start, Sym length, Sym step) {
   Shape shape = x->shape;
-  shape.at(axis) = length;
+  shape[checked_axis(axis, x->rank())] = length;
   return view(x, shape, [&](Coordinates at) {
     at[axis] = start + at[axis] * step;
     return at;
@@ -84,8 +86,9 @@ Value Builder::slice(Value x, int axis, Sym start, Sym length, Sym step) {
 
 Value Builder::select(Value x, int axis, Sym position) {
   Shape shape = x->shape;
-  require(position >= 0 & position < shape.at(axis),
-          text("index {} is out of range for dimension {} of size {}", position, axis, shape[axis]));
+  const Sym extent = shape[checked_axis(axis, x->rank())];
+  require(position >= 0 & position < extent,
+          text("index {} is out of range for dimension {} of size {}", position, axis, extent));
   shape.erase(shape.begin() + axis);
   return view(x, shape, [&](Coordinates at) {
     at.insert(at.begin() + axis, position);
@@ -113,7 +116,8 @@ Value Builder::concat(std::vector<Value> parts, int axis) {
   Shape shape = parts.at(0)->shape;
   Sym total = 0;
   for (Value& part : parts) {
-    shape.at(axis) = part->shape.at(axis);
+    const Sym length = part->shape[checked_axis(axis, part->rank())];
+    shape.at(axis) = length;
     part = conform(part, shape);
     total = total + shape[axis];
   }

@@ -122,7 +122,32 @@ TEST_P(Api, RaisesAndGoesOn) {
   EXPECT_EQ(call(context, indices, 1), (Numbers{21, 21}));
 }
 
+TEST_P(Api, RefusesAnOutputThatLiesOnAnInput) {
+  Model::Context context = compiled().create_context();
+  const Tensor indices({2, 0, 0, 0}, {2}, {1});
+  int64_t shift = 0;
+  const TensorView inputs[] = {indices.view(), {&shift, DType::I64}};
+  const auto write_at = [&](int offset) {
+    context.run(inputs, std::array{OutputBuffer{indices.storage->data() + offset, 16}});
+  };
+  EXPECT_TRUE(raises(Fault::Input, "shares some with input 'indices'", [&] { write_at(1); }));
+  write_at(2);
+  EXPECT_EQ(*indices.storage, (Numbers{2, 0, 30, 10}));
+}
+
 INSTANTIATE_TEST_SUITE_P(Machines, Api, ::testing::Values(Machine::Cpu, Machine::Simulator));
+
+TEST(Builder, RefusesAxesThatATensorLacks) {
+  Builder net;
+  const Value x = net.input(port("x", {2, 3}));
+  const std::function<void()> misuses[] = {[&] { net.unsqueeze(x, 3); },     [&] { net.transpose(x, -1, 0); },
+                                           [&] { net.slice(x, 2, 0, 1); },   [&] { net.select(x, 2, 0); },
+                                           [&] { net.concat({x, x}, 2); },   [&] { net.scan(ScalarOp::Add, x, -1); },
+                                           [&] { net.sort(x, 2, false, 1); }};
+  for (const auto& misuse : misuses) EXPECT_TRUE(raises(Fault::Input, "an axis must lie in [0, ", misuse));
+  EXPECT_TRUE(raises(Fault::Input, "each of 2 axes once, and is [0, 0]", [&] { net.permute(x, {0, 0}); }));
+  EXPECT_TRUE(raises(Fault::Input, "each of 2 axes once, and is [1]", [&] { net.output("y", x, {1}); }));
+}
 
 TEST(Format, ARightNetworkComesBackAsItWas) {
   EXPECT_EQ(format::write_network(format::read_network(format::write_network(lookup()), {})),
