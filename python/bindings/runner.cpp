@@ -97,13 +97,7 @@ class Frame {
 
   void* allocate(const EngineStep& step, int output, std::span<const int64_t> shape) {
     const nb::gil_scoped_acquire locked;
-    const Port& port = step.engine->plan().outputs[output];
-    std::pmr::vector<int64_t> strides(shape.size(), &memory_);
-    int64_t stride = 1;
-    for (size_t i = shape.size(); i-- > 0;) {
-      strides[port.order[i]] = stride;
-      stride *= std::max<int64_t>(shape[port.order[i]], 1);
-    }
+    const std::vector<int64_t> strides = dense_strides(shape, step.engine->plan().outputs[output].order);
     const auto& [slot, make] = step.outputs[output];
     slots_[slot] = make(tuple_of(shape.size(), [&](size_t i) { return nb::int_(shape[i]); }),
                         tuple_of(shape.size(), [&](size_t i) { return nb::int_(strides[i]); }));

@@ -1,6 +1,5 @@
 // Converters for what is no tensor operator: control flow, assertions on sizes, Python's floats and users' kernels.
-#include "convert/registry.h"
-#include "support/containers.h"
+#include "convert/ops/call.h"
 
 namespace kiln {
 namespace {
@@ -10,15 +9,7 @@ using Values = std::vector<Value>;
 
 // Any scalar or one-element argument as a 0-d tensor.
 Value scalar(const Conversion& c, const Argument& argument, DType type) {
-  const Value value =
-      std::visit(Overloaded{[&](aten::TensorRef tensor) { return c.net.reshape(c.value_of(tensor), {}); },
-                            [&](aten::FloatRef number) { return c.value_of(number.tensor); },
-                            [&](Sym size) { return c.net.size(size); },
-                            [&](aten::Bool condition) { return c.net.size(condition.value); },
-                            [&](double number) { return c.net.literal(number, DType::F64); },
-                            [](const auto&) -> Value { fail(Fault::Unsupported, "an operand is not a number"); }},
-                 argument.value);
-  return c.net.cast(value, type);
+  return ops::Call(c).operand(argument).reshape({}).to(type).value();
 }
 
 // Integers are left out: a subgraph reads them as sizes.
