@@ -5,6 +5,7 @@
 
 #include "codegen/generate.h"
 #include "fixtures.h"
+#include "format/container.h"
 #include "network/builder.h"
 #include "optimize/optimize.h"
 #include "runtime/program.h"
@@ -110,6 +111,21 @@ TEST(Limits, ARankPastTheLimitIsRefused) {
   const Value x = tensor(net, Shape(kMostRank, 1));
   EXPECT_TRUE(
       raises(Fault::Unsupported, "may have 64 dimensions, and this needs one with 65", [&] { net.unsqueeze(x, 0); }));
+}
+
+TEST(Limits, ANodePastTheLimitIsRefused) {
+  Builder net;
+  // Empty places stand in for all nodes but the last.
+  net.network().nodes.resize(kMostNodes - 1);
+  const Value x = tensor(net);
+  EXPECT_TRUE(raises(Fault::Unsupported, "may have 2000000 nodes", [&] { net.map(Sin, {x}); }));
+}
+
+TEST(Limits, AHeaderPastTheLimitIsRefusedBeforeAnythingIsWritten) {
+  const format::Metadata metadata{{"model", std::string(32 << 20, ' ')}};
+  const auto sink = [](std::string_view) { ADD_FAILURE() << "it wrote"; };
+  EXPECT_TRUE(
+      raises(Fault::File, "holds at most 33554432 bytes", [&] { format::write_container(sink, metadata, {}); }));
 }
 
 TEST(Limits, SizesNestedPastTheLimitAreRefused) {

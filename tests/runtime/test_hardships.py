@@ -1,5 +1,6 @@
 """What a long-lived process meets: threads, odd tensors, a full disk, Ctrl-C and fork."""
 
+import mmap
 import multiprocessing
 import resource
 import shlex
@@ -167,6 +168,20 @@ def test_a_fork_is_told_that_it_has_lost_the_gpu():
 
     assert "fork" in in_a_fork(call)
     assert_same(compiled(x), x * 2)
+
+
+def test_more_than_2_to_the_31_elements_on_the_cpu():
+    def model(x, places):
+        return x.amax(1), x.flatten()[places]
+
+    rows, places = 2**21 + 5, torch.tensor([7, 2**31 - 1, 2**31 + 4100])
+    # Pages that are only read take no memory.
+    x = torch.frombuffer(mmap.mmap(-1, rows * 1024, mmap.MAP_PRIVATE), dtype=torch.int8)
+    x[places] = torch.tensor([1, 2, 3], dtype=torch.int8)
+    compiled = CPU.compile(model, [torch.zeros(4, 1024, dtype=torch.int8), places % 9], dynamic_shapes=[*ROWS, None])
+    largest, picked = compiled(x.view(rows, 1024), places)
+    assert torch.equal(largest.nonzero().flatten(), places // 1024)
+    assert picked.tolist() == largest[places // 1024].tolist() == [1, 2, 3]
 
 
 @pytest.mark.gpu
