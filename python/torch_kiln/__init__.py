@@ -20,8 +20,8 @@ from torch_kiln._errors import (
 )
 from torch_kiln._features import ENABLED_FEATURES, dump_build_info, get_build_info
 from torch_kiln._features import VERSION as __version__
-from torch_kiln._files.kiln_file import cmake_prefix_path
-from torch_kiln._files.saving import convert_method_to_trt_engine, load, save
+from torch_kiln._files.kiln_file import cmake_prefix_path, load
+from torch_kiln._files.saving import convert_method_to_trt_engine, save
 from torch_kiln._inspection.explain import explain
 from torch_kiln._inspection.verify import MismatchError, verify
 from torch_kiln._lowering.converters import (

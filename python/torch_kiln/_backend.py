@@ -19,7 +19,7 @@ from torch_kiln._capture.program import Parameter, Program, fake_mode_of
 from torch_kiln._capture.shape_rules import exact_shape_rules
 from torch_kiln._capture.wrappers import has_wrapper_tensors, on_plain_tensors
 from torch_kiln._compile import finish
-from torch_kiln._config.settings import parse_settings
+from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._errors import Error
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import SOURCE, Source
@@ -45,7 +45,7 @@ def kiln_backend(
     """Compiles one of Dynamo's graphs. `options` are the settings, and Inductor's `mode` changes nothing."""
     if has_wrapper_tensors(module):
         return on_plain_tensors(module, example_inputs, functools.partial(kiln_backend, options=options))
-    start, settings = time.perf_counter(), parse_settings(options or {})
+    start, settings = time.perf_counter(), CompilationSettings(**options or {})
     if settings.autocast_calibration_dataloader is not None or settings.calibration_dataloader is not None:
         warnings.warn("torch.compile calibrates each graph on its first call, not on the data loader", stacklevel=2)
         settings.autocast_calibration_dataloader = settings.calibration_dataloader = None

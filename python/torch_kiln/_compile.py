@@ -1,14 +1,16 @@
 """The entry points."""
 
 import contextlib
+import functools
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from logging import DEBUG
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
@@ -22,7 +24,7 @@ from torch_kiln._capture.program import Program, from_exported
 from torch_kiln._capture.torchscript import in_precision_of_inputs
 from torch_kiln._capture.trace import Dimension, Tracer, gather_inputs, tune_for
 from torch_kiln._config.input import Input
-from torch_kiln._config.settings import CompilationSettings, parse_settings
+from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._errors import InputError
 from torch_kiln._graph.graphs import value_of
 from torch_kiln._graph.sizes import expression_of
@@ -35,7 +37,21 @@ OBSERVERS: list[Callable[[CompiledModule], None]] = []  # Each is told of every 
 
 IRS = ("default", "dynamo", "torch_compile", "ts", "torchscript", "fx")
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def one_at_a_time(function: Function) -> Function:
+    """Tracing changes PyTorch's global state, so threads take turns. The lock is Dynamo's, which traces too."""
+
+    @functools.wraps(function)
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with compile_lock:
+            return function(*args, **kwargs)
+
+    return cast("Function", locked)
+
+
+@one_at_a_time
 def compile_module(
     module: Callable[..., Any] | ExportedProgram,
     ir: Any = "default",
@@ -62,7 +78,7 @@ def compile_module(
     inputs = keywords.pop("input_signature", None) if inputs is None else inputs
     if inputs is None and arg_inputs is None and kwarg_inputs is None:
         raise InputError("compile needs inputs: an example tensor or a torch_kiln.Input for each argument")
-    start, settings = time.perf_counter(), parse_settings(keywords)
+    start, settings = time.perf_counter(), CompilationSettings(**keywords)
     tracer = _tracer(module, gather_inputs(inputs, arg_inputs, kwarg_inputs), settings)
     variants = cover(tracer, settings)
     compiled = finish([variant.build for variant in variants], start, choice_between(variants, tracer.dimensions))
@@ -79,11 +95,12 @@ def _tracer(module: Any, inputs: tuple[Any, Any], settings: CompilationSettings)
 
 def _through_dynamo(module: Any, keywords: dict[str, Any]) -> Any:
     dynamic = keywords.pop("dynamic", False)
-    parse_settings(keywords)  # Dynamo would report a bad one only at the first call.
+    CompilationSettings(**keywords)  # Dynamo would report a bad one only at the first call.
     model = module.module() if isinstance(module, ExportedProgram) else module
     return torch.compile(model, backend="kiln", dynamic=dynamic, options=keywords)
 
 
+@one_at_a_time
 def compile_exported(
     exported_program: ExportedProgram,
     inputs: Any = None,
@@ -95,10 +112,10 @@ def compile_exported(
     """Compiles an exported program, for all the sizes that it was exported for. An `Input` names the usual ones."""
     if not isinstance(exported_program, ExportedProgram):
         raise TypeError(f"dynamo.compile takes an ExportedProgram, not a {type(exported_program)}: use compile")
-    start, settings = time.perf_counter(), parse_settings(keywords)
+    start, settings = time.perf_counter(), CompilationSettings(**keywords)
     program = from_exported(exported_program)
     names = [parameter.name for parameter in program.parameters]
-    leaves = pytree.tree_leaves(ordered_inputs(names, *gather_inputs(inputs, arg_inputs, kwarg_inputs)))
+    leaves = pytree.tree_leaves(_ordered_inputs(names, *gather_inputs(inputs, arg_inputs, kwarg_inputs)))
     if len(leaves) == len(program.leaves):
         _tune_for(program, leaves)
     compiled = finish([Build(program, settings)], start)
@@ -110,7 +127,7 @@ def compile_exported(
     return compiled
 
 
-def ordered_inputs(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _ordered_inputs(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The arguments, with the keywords in the order of the model's parameters."""
     return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
@@ -132,7 +149,7 @@ def _tune_for(program: Program, leaves: list[Any]) -> None:
             low, high = program.sizes.range_of(expression_of(size))
             if low == high and least != most:
                 problem = f"dimension {axis} of {source.name} has a range, but the program was exported for {low} alone"
-                warnings.warn(f"{problem}. Export with dynamic_shapes, or compile the module.", stacklevel=3)
+                warnings.warn(f"{problem}. Export with dynamic_shapes, or compile the module.", stacklevel=4)
             elif low < high and low <= usual <= high:
                 tune_for(program, [Dimension(position, axis, least, usual, most)])
 
@@ -150,7 +167,7 @@ def finish(builds: list[Build], start: float, choice: dict[str, Any] | None = No
             return None
         compiled = CompiledModule(linked)
         logging.LOGGER.info("Compiled for %s in %.1f s.", builds[0].placement.device, time.perf_counter() - start)
-    SETTINGS[compiled] = settings
+    SETTINGS[compiled] = settings.without_data()
     if settings.dynamically_allocate_resources:
         releasing_memory(compiled)
     for observer in OBSERVERS:
@@ -167,9 +184,10 @@ def _release_memory(compiled: Any, *_: Any) -> None:
     compiled.release_memory()
 
 
+@one_at_a_time
 def check_support(module: Any, inputs: Any = None, kwarg_inputs: Any = None, **keywords: Any) -> None:
     """Raises, and names each operator, unless all can run in an engine. It builds nothing."""
-    settings = parse_settings(keywords | {"require_full_compilation": True, "dryrun": False})
+    settings = CompilationSettings(**keywords | {"require_full_compilation": True, "dryrun": False})
     if isinstance(module, ExportedProgram):
         builds = [Build(from_exported(module), settings)]
     else:
@@ -188,6 +206,7 @@ def _log(builds: Sequence[Build]) -> None:
             logging.LOGGER.log(logging.GRAPHS, "%s", "\n\n".join([str(build.program.graph), *build.networks()]))
 
 
+@one_at_a_time
 def trace(
     mod: Callable[..., Any],
     inputs: Any = None,
@@ -197,10 +216,11 @@ def trace(
     **keywords: Any,
 ) -> ExportedProgram:
     """Exports a module over the ranges of its inputs. Where it branches on a size, the program holds one side."""
-    tracer = _tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs), parse_settings(keywords))
+    tracer = _tracer(mod, gather_inputs(inputs, arg_inputs, kwarg_inputs), CompilationSettings(**keywords))
     return tracer.export(tracer.usual_sizes())
 
 
+@one_at_a_time
 def networks(exported_program: ExportedProgram, **keywords: Any) -> list[str]:
     """For work on converters: the network of each engine, printed, with nothing built."""
-    return Build(from_exported(exported_program), parse_settings(keywords)).networks()
+    return Build(from_exported(exported_program), CompilationSettings(**keywords)).networks()

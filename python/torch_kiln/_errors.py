@@ -51,3 +51,11 @@ BY_FAULT: dict[Fault, type[Error]] = {
     Fault.FILE: FileError,
     Fault.INTERNAL: InternalError,
 }
+
+# How a model refuses sizes or values that it was not written for.
+MODEL_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError)
+
+
+def first_line(error: object) -> str:
+    """PyTorch follows its messages with pages of advice."""
+    return str(error).strip().partition("\n")[0]

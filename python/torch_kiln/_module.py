@@ -4,18 +4,36 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.modules import module as torch_module
 
 from torch_kiln import _core
-from torch_kiln._errors import InputError
+from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._files import model_format
+from torch_kiln._names import kind_of
 from torch_kiln._running.link import Linked
 from torch_kiln._running.model import Model, Slot
 
 _is_jit_tracing = torch._C._is_tracing
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-class CompiledModule(torch.nn.Module):
+class _StateHolder(torch.nn.Module):
+    """The engines keep the tensors that they started with, so assigning to a buffer writes into it."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        buffer = vars(self).get("_buffers", {}).get(name)
+        if buffer is None:
+            super().__setattr__(name, value)
+        elif not isinstance(value, torch.Tensor) or kind_of(value) != kind_of(buffer):
+            got = kind_of(value) if isinstance(value, torch.Tensor) else repr(value)
+            raise InputError(f"the buffer {name} was compiled as {kind_of(buffer)}, and cannot become {got}")
+        elif value is not buffer:
+            with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                buffer.copy_(value)
+
+
+class CompiledModule(_StateHolder):
     """Takes and returns what the model does. The buffers that the model writes to are its buffers too."""
 
     def __init__(self, linked: Linked) -> None:
@@ -37,6 +55,11 @@ class CompiledModule(torch.nn.Module):
             from torch_kiln._files.archives import as_one_operator
 
             return as_one_operator(self)(*args, **kwargs)
+        if _count_dispatch_modes() and get_proxy_mode() is not None:
+            raise UnsupportedOperatorError(
+                "a compiled module cannot be traced again, since a trace does not see into its engines. Use the "
+                "original model in its place, or torch_kiln.dynamo.export(compiled).module(), which is one operator."
+            )
         return self._run(args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +70,7 @@ class CompiledModule(torch.nn.Module):
             or torch_module._global_forward_hooks
             or torch_module._global_forward_pre_hooks
             or _is_jit_tracing()
+            or _count_dispatch_modes()
         ):
             return super().__call__(*args, **kwargs)
         return self._run(args, kwargs)
@@ -117,18 +141,28 @@ class CompiledModule(torch.nn.Module):
                 raise RuntimeError("a compiled module keeps its device and its types: change the model and compile it")
         return self
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """The engines take the weights, which `strict=False` would pass over. nn.Module loads the buffers."""
+        from torch_kiln._refit import refit_module_weights
+
+        model = self._linked.model
+        names = [name for name in model.names if name not in model.state and prefix + name in state_dict]
+        if names:
+            refit_module_weights(self, {name: state_dict.pop(prefix + name) for name in names}, in_place=True)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _add_buffer(self, name: str, tensor: torch.Tensor) -> None:
         *path, last = name.split(".")
-        owner: torch.nn.Module = self
+        owner: Any = self
         for part in path:
-            if part not in owner._modules:
-                owner.add_module(part, torch.nn.Module())
-            owner = owner.get_submodule(part)
+            # `add_module` would refuse the name of a method, such as `module`.
+            owner = owner._modules.setdefault(part, _StateHolder())
         owner._buffers[last] = tensor
 
 
 def model_of(module: Any) -> Model:
     """What a compiled module is made from."""
     if not isinstance(module, CompiledModule):
-        raise TypeError(f"expected a module that Kiln compiled or loaded, and got a {type(module).__name__}")
+        hint = ": torch.compile keeps its engines to itself, so use torch_kiln.compile" * hasattr(module, "_orig_mod")
+        raise TypeError(f"expected a module that Kiln compiled or loaded, and got a {type(module).__name__}{hint}")
     return module._linked.model

@@ -10,10 +10,11 @@ from torch.export import ShapesCollection
 from torch.utils import _pytree as pytree
 
 from torch_kiln._backend import kiln_backend
-from torch_kiln._compile import compile_exported
-from torch_kiln._config.settings import parse_settings
+from torch_kiln._compile import compile_exported, one_at_a_time
+from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._errors import InputError
-from torch_kiln._files.saving import File, load, save
+from torch_kiln._files.kiln_file import File, load
+from torch_kiln._files.saving import save
 from torch_kiln._module import CompiledModule
 from torch_kiln.runtime import weight_streaming
 
@@ -52,6 +53,7 @@ class _Follower:
         finally:
             restore()
 
+    @one_at_a_time
     def snapshot(self) -> Any:
         if self.last_inputs is None:
             raise InputError("a mutable module is saved for the inputs of its last call, so call it first")
@@ -100,7 +102,7 @@ class MutableTorchTensorRTModule(torch.nn.Module):
         return object.__new__(_joined(cls, type(_original(pytorch_model))))  # type: ignore[arg-type]
 
     def __init__(self, pytorch_model: torch.nn.Module, **keywords: Any) -> None:
-        model, settings = _original(pytorch_model), parse_settings(keywords)
+        model, settings = _original(pytorch_model), CompilationSettings(**keywords)
         if settings.device is not None:
             model.to(settings.device)
         object.__setattr__(self, "__dict__", vars(model))

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch_kiln._errors import InputError
 from torch_kiln._inspection.verify import verify
 from torch_kiln._module import CompiledModule, model_of
+from torch_kiln._names import kind_of
 from torch_kiln._running.link import Linked
 from torch_kiln._running.model import Model
 from torch_kiln._running.weights import same_values, snapshot
@@ -88,15 +89,11 @@ def _matched(model: Model, tensors: Tensors) -> dict[str, torch.Tensor]:
             continue
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
             raise InputError(f"the new {name} must be a tensor with values, and is {tensor!r}")
-        if _kind(tensor) != _kind(held[own]):
-            raise InputError(f"{name} was compiled as {_kind(held[own])}, and the new one is {_kind(tensor)}")
+        if kind_of(tensor) != kind_of(held[own]):
+            raise InputError(f"{name} was compiled as {kind_of(held[own])}, and the new one is {kind_of(tensor)}")
         if not same_values(matched.setdefault(own, tensor), tensor):
             raise InputError(f"{name} and {own} were one tensor when the model was compiled, and the new ones differ")
     return matched
-
-
-def _kind(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}" + ("" if tensor.layout == torch.strided else f" in {tensor.layout}")
 
 
 @torch.no_grad()

@@ -76,7 +76,7 @@ def test_a_refused_refit_changes_nothing(target):
     for weights, error, cause in [
         (good | {"key.bais": torch.ones(4)}, torch_kiln.InputError, "no tensor named key.bais: did you mean key.bias"),
         (good | {"key.bias": torch.ones(5)}, torch_kiln.InputError, r"float32\[4\], and the new one is .*\[5\]"),
-        (good | {"key.bias": torch.ones(4).half()}, torch_kiln.InputError, "the new one is torch.float16"),
+        (good | {"key.bias": torch.ones(4).half()}, torch_kiln.InputError, "the new one is float16"),
         ({"key.weight": torch.ones(4, 4), "tied.weight": torch.eye(4)}, torch_kiln.InputError, "were one tensor"),
         (good | {"order": torch.arange(1, 5)}, torch_kiln.IndexOutOfRangeError, "4"),
         (grown, torch_kiln.InputError, "no tensor named adapter.weight"),

@@ -10,7 +10,7 @@ import torch
 import torch_kiln
 from harness import CPU, assert_same
 from torch_kiln._backend import kiln_backend
-from torch_kiln._config.settings import engine_options, parse_settings
+from torch_kiln._config.settings import CompilationSettings, engine_options
 
 
 def small_network():
@@ -148,7 +148,7 @@ def test_tf32_follows_pytorch(precision, disabled, expected):
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(precision)
     try:
-        options = engine_options(parse_settings({"disable_tf32": disabled}), torch.device("cpu"))
+        options = engine_options(CompilationSettings(disable_tf32=disabled), torch.device("cpu"))
     finally:
         torch.set_float32_matmul_precision(before)
     assert options._matmul_tf32 == expected

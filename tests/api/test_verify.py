@@ -11,7 +11,7 @@ import torch
 import torch_kiln
 from harness import CPU
 from torch_kiln import Input, MismatchError, verify
-from torch_kiln._inspection.compare import Tolerance
+from torch_kiln._tolerance import Tolerance
 
 ROWS = Input(min_shape=(1, 4), opt_shape=(3, 4), max_shape=(16, 4))
 

@@ -10,10 +10,10 @@ from torch.fx import Graph, Node
 from torch_kiln import _core
 from torch_kiln._building.copies import copying_network
 from torch_kiln._building.fallback import adapt, extract
-from torch_kiln._building.report import place_of
 from torch_kiln._building.stages import Division, Stage
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import SOURCE, value_of
+from torch_kiln._graph.places import place_of
 from torch_kiln._graph.sizes import expression_of
 from torch_kiln._lowering.aliases import RESULT
 from torch_kiln._lowering.lower import Lowering

@@ -12,7 +12,7 @@ from torch_kiln._building.report import fallback_lines, report
 from torch_kiln._building.stages import Division
 from torch_kiln._capture.program import Program
 from torch_kiln._config.settings import CompilationSettings, choose_device, engine_options
-from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._graph.mutation import storage_of
 from torch_kiln._lowering.lower import Lowering
 from torch_kiln._lowering.selection import warn_of_unmatched
@@ -23,6 +23,9 @@ class Build:
     """A program that has been lowered, so that its guards are final."""
 
     def __init__(self, program: Program, settings: CompilationSettings) -> None:
+        for source in program.inputs():
+            if getattr(source.value, "is_meta", False):
+                raise InputError(f"{source.name} is on the meta device, and has no values: load the weights first")
         traced = program.device()
         self.program = program
         self.placement = Placement(traced, choose_device(settings, traced))

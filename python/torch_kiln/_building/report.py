@@ -2,19 +2,11 @@
 
 import collections
 
-from torch.fx import Node
-
 from torch_kiln._building.stages import Division
 from torch_kiln._graph import graphs
-from torch_kiln._lowering.serialize import module_path, source_line
+from torch_kiln._graph.places import place_of
 
 _NODES_SHOWN_FOR_EACH_REASON = 5
-
-
-def place_of(node: Node) -> str:
-    """The node's name, with its module and its line in the user's code."""
-    module, source = module_path(node), source_line(node)
-    return node.name + (f" in {module}" if module else "") + (f" at {source}" if source else "")
 
 
 def fallback_lines(division: Division, *, every_node: bool) -> list[str]:

@@ -7,14 +7,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torch_kiln._building.build import Build
 from torch_kiln._building.fingerprint import Fingerprints
 from torch_kiln._capture.trace import Dimension, Tracer, size_at
 from torch_kiln._config.settings import CompilationSettings
-from torch_kiln._errors import Error, UnsupportedOperatorError
+from torch_kiln._errors import MODEL_REFUSALS, Error, UnsupportedOperatorError
 from torch_kiln._graph.graphs import value_of
 from torch_kiln._graph.sizes import INT64_MAX, Size, evaluate, fold, keys_in
 
@@ -110,9 +109,9 @@ def cover(tracer: Tracer, settings: CompilationSettings) -> list[Variant]:
             break
         try:
             variant = Variant(tracer, points[0].tolist(), settings)
-        except (Error, GuardOnDataDependentSymNode):
+        except Error:
             raise
-        except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
+        except MODEL_REFUSALS:
             # The module fails here, and is taken to fail wherever the same guards do. Such a call raises.
             settled.append((list(seen), _verdicts(seen, points[:1])))
             points = unsettled(points)

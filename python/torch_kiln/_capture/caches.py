@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._names import qualified_name, short_name
 
 _BASES = ("Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin")
 # The names of the attributes that are children, and of each other one its kind and value. It can be saved as JSON.
@@ -34,11 +35,7 @@ def _classes() -> dict[str, type]:
     found = [getattr(module, name) for name in _BASES if hasattr(module, name)]
     for kind in found:
         found += kind.__subclasses__()
-    return {_name_of(kind): kind for kind in found}
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return {qualified_name(kind): kind for kind in found}
 
 
 def _flatten(cache: Any) -> tuple[list[Any], Context]:
@@ -48,9 +45,9 @@ def _flatten(cache: Any) -> tuple[list[Any], Context]:
             case None | bool() | str():
                 fixed[name] = ["plain", value]
             case type():
-                fixed[name] = ["class", _name_of(value)]
+                fixed[name] = ["class", qualified_name(value)]
             case torch.dtype() | torch.device():
-                fixed[name] = [type(value).__name__, str(value).removeprefix("torch.")]
+                fixed[name] = [type(value).__name__, short_name(value)]
             case _:
                 children[name] = value
     return list(children.values()), [list(children), fixed]

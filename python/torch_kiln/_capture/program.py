@@ -27,6 +27,7 @@ from torch_kiln._graph.graphs import (
     value_of,
 )
 from torch_kiln._graph.sizes import INT64_MAX, Size, Sizes, limits_of
+from torch_kiln._tensors import identity_of, main_device
 
 
 @dataclasses.dataclass
@@ -72,10 +73,9 @@ class Program:
         return [guard for guard in distinct if guard not in needless and not _always_holds(guard)]
 
     def device(self) -> torch.device:
-        """Where the model is. One on a GPU may still keep a few tensors on the CPU."""
+        """Where the model is."""
         values = pytree.tree_leaves([value_of(node) for node in self.graph.nodes])
-        devices = (value.device for value in values if isinstance(value, torch.Tensor))
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        return main_device(values) or torch.device("cpu")
 
 
 def _always_holds(guard: Any) -> bool:
@@ -138,9 +138,9 @@ def _attach_sources(exported: ExportedProgram, graph: Graph) -> list[Node]:
             continue
         value = held[str(spec.target)]
         node.meta[SOURCE] = Source("weight", str(spec.target), value)
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.data_ptr():
+        if isinstance(value, torch.Tensor):
             # Tied weights are one tensor.
-            first = first_holders.setdefault((value.data_ptr(), value.dtype, value.shape, value.stride()), node)
+            first = first_holders.setdefault(identity_of(value), node)
             if first is not node:
                 node.replace_all_uses_with(first)
     for token in tokens:

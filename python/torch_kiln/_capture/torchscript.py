@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln._config.enums import torch_dtype
 from torch_kiln._config.input import Input
-from torch_kiln._errors import InputError, UnsupportedOperatorError
+from torch_kiln._errors import InputError, UnsupportedOperatorError, first_line
 
 aten = torch.ops.aten
 
@@ -181,7 +181,7 @@ def _refusal(error: BaseException, graph: Any) -> str:
         chain.append(chain[-1].__cause__)
     kinds = [found[1] for each in chain if (found := re.search(r"failed for node (\S+)", str(each)))]
     nodes = graph.findAllNodes(kinds[-1]) if kinds else []
-    cause = str(chain[-1]).strip().partition("\n")[0]
+    cause = first_line(chain[-1])
     return f"{_cannot_take(nodes[0])} {cause}".strip() if nodes else f"PyTorch cannot convert the module: {cause}"
 
 

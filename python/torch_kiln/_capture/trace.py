@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import inspect
-import itertools
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torch_kiln._capture.assumptions import without_assumptions
+from torch_kiln._capture.attributes import noting_changed_attributes, refuse_carried_state, refusing_changed_arguments
 from torch_kiln._capture.caches import refusing_changed_caches, register_caches
 from torch_kiln._capture.program import Program, from_exported
 from torch_kiln._capture.shape_rules import exact_shape_rules
@@ -20,7 +22,9 @@ from torch_kiln._capture.wrappers import refuse_distributed
 from torch_kiln._config.input import Input
 from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._graph import graphs
+from torch_kiln._graph.places import users_line
 from torch_kiln._graph.sizes import expression_of
+from torch_kiln._tensors import main_device, seeded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,18 +95,19 @@ class Tracer:
 
     def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any], device: torch.device | None = None) -> None:
         model = getattr(model, "_orig_mod", model)
-        if not callable(model):
-            raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not a {type(model)}")
+        if not callable(model) or isinstance(model, type):
+            what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+            raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not {what}")
         self.module = model if isinstance(model, torch.nn.Module) else _Function(inspect.unwrap(model, stop=_is_eager))
         refuse_distributed(self.module.parameters())
         register_caches()
         self._leaves, self._structure = pytree.tree_flatten(inputs)
         self.dimensions = dimensions_of(self._leaves)
-        examples = [leaf.device for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
-        held = [tensor.device for tensor in itertools.chain(self.module.parameters(), self.module.buffers())]
-        self.device = max(held or examples or [_default_device(device)], key=lambda each: each.type != "cpu")
+        held = [*self.module.parameters(), *self.module.buffers()]
+        self.device = main_device(held) or main_device(self._leaves) or _default_device(device)
         # A model may want some of its inputs on the CPU.
-        self._moves_examples = self.device not in examples
+        self._moves_examples = self.device not in (getattr(leaf, "device", None) for leaf in self._leaves)
+        self._has_checked_attributes = False
         if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             self.module = from_torchscript(model, *self._structure.unflatten(self._examples(self.usual_sizes())))
 
@@ -137,18 +142,27 @@ class Tracer:
             torch.no_grad(),
             without_assumptions(),
             exact_shape_rules(),
+            _naming_branches_on_data(),
+            noting_changed_attributes(self.module) as changed,
             _writing_assigned_buffers(self.module),
+            refusing_changed_arguments(self.module),
             refusing_changed_caches(self.module),
             self.module.register_forward_pre_hook(state_ranges, prepend=True, with_kwargs=True),
         ):
             exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
             _guard_squeezes(exported)
+        if changed and not self._has_checked_attributes:
+            self._has_checked_attributes = True
+            examples = lambda: self._structure.unflatten(self._examples(sizes))  # noqa: E731
+            refuse_carried_state(self.module, changed, examples, exported.constants.values())
         return exported
 
     def program(self, sizes: Sequence[int]) -> Program:
         """The export, whose keyword arguments may also be passed by position where `forward` allows it."""
         program = from_exported(self.export(sizes))
         tune_for(program, self.dimensions)
+        for source in program.inputs() if isinstance(self.module, _Function) else ():
+            source.name = source.name.removeprefix("owner.")  # A refit goes by the names that the owner has.
         for each in self.dimensions:
             # In a program a lower bound of 2 may be export's own assumption. Here it is the user's.
             if (symbol := expression_of(size_at(program, each))) in program.sizes.ranges:
@@ -163,8 +177,7 @@ class Tracer:
 
     def _examples(self, sizes: Sequence[int]) -> list[Any]:
         """Mixed precision calibrates on these, and a saved program keeps them, so their values are defined."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded():
             return [self._example(position, sizes) for position in range(len(self._leaves))]
 
     def _example(self, position: int, sizes: Sequence[int]) -> Any:
@@ -172,7 +185,7 @@ class Tracer:
         if isinstance(leaf, Input):
             chosen = {d.axis: size for d, size in zip(self.dimensions, sizes, strict=True) if d.leaf == position}
             shape = [chosen.get(axis, size) for axis, size in enumerate(leaf.opt_shape)]
-            return leaf._random(shape).to(self.device)
+            return leaf._example_of(shape).to(self.device)
         if isinstance(leaf, torch.Tensor):
             # Export would take one tensor that is given twice for one input.
             return leaf.detach().to(self.device if self._moves_examples else leaf.device, copy=True)
@@ -207,6 +220,19 @@ def _writing_assigned_buffers(module: torch.nn.Module) -> Iterator[None]:
 
     with module.register_forward_pre_hook(remember), module.register_forward_hook(write):
         yield
+
+
+@contextlib.contextmanager
+def _naming_branches_on_data() -> Iterator[None]:
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        place = users_line([(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)])
+        raise UnsupportedOperatorError(
+            f"the model's Python code needs a value from inside a tensor at {place}, and a trace has none. Use "
+            "torch.where, torch.cond or torch.while_loop there, or state what holds with torch._check, or use "
+            'torch.compile(model, backend="kiln").'
+        ) from error
 
 
 def _is_eager(function: Callable[..., Any]) -> bool:

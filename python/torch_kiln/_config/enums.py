@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torch_kiln._errors import InputError
+from torch_kiln._names import qualified_name, short_name
 
 
 class _Mirror(enum.Enum):
@@ -29,7 +30,7 @@ class _Mirror(enum.Enum):
         """The same as a value of another library's type, such as `torch.dtype`."""
         converted = self.try_to(kind)
         if converted is None:
-            raise InputError(f"{self} has no counterpart of the type {kind.__module__}.{kind.__name__}")
+            raise InputError(f"{self} has no counterpart of the type {qualified_name(kind)}")
         return converted
 
     def try_to(self, kind: type) -> Any:
@@ -79,7 +80,7 @@ class dtype(_Mirror):
         return dtype.f32.try_to(kind) if converted is None and use_default else converted
 
     def _counterparts(self) -> tuple[Any, ...]:
-        name = str(self.value).removeprefix("torch.")
+        name = short_name(self.value)
         return (*super()._counterparts(), *([np.dtype(name)] if name in np.sctypeDict else []))
 
 

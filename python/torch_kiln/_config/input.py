@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln._config import enums
 from torch_kiln._errors import InputError
+from torch_kiln._tensors import resized
 
 Shape = tuple[int, ...]
 FIELDS = ("min_shape", "opt_shape", "max_shape")
@@ -65,7 +66,7 @@ class Input:
         self.shared_dims = self._named_axes(given, shared_dims or {})
         self.tensor_domain = _domain(tensor_domain)
         self.name = name
-        self._example = torch_tensor
+        self._given = self._example = torch_tensor
 
     def _named_axes(self, profiles: Sequence[Mapping[str, Any]], named: Mapping[int, str]) -> dict[int, str]:
         rank = len(self.opt_shape)
@@ -126,6 +127,12 @@ class Input:
         if self.is_shape_tensor:
             return torch.tensor(self.profiles[0][optimization_profile_field or "opt_shape"], dtype=self._dtype)
         return self._random(getattr(self, optimization_profile_field or "opt_shape"))
+
+    def _example_of(self, shape: Sequence[int]) -> torch.Tensor:
+        """To trace and to calibrate on: the tensor that was given, cut or repeated, or else random values."""
+        if self._given is None or self._given.is_meta or self._given.dim() != len(shape):
+            return self._random(shape)
+        return self._empty(shape, self._given.device).copy_(resized(self._given.detach(), shape))
 
     def _empty(self, shape: Sequence[int], device: torch.device | str) -> torch.Tensor:
         return torch.empty(shape, dtype=self._dtype, device=device, memory_format=self.format.value)

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch_kiln._config.foreign_settings import ACCEPTED, REFUSED, RENAMED, refu
 from torch_kiln._errors import InputError, PlatformError
 from torch_kiln._lowering.passes import checked_disabled_passes
 
-_ENGINE_KEYWORDS = [name for name in dir(_core.Options) if not name.startswith("_")]
+ENGINE_KEYWORDS = [name for name in dir(_core.Options) if not name.startswith("_")]
 
 
 @dataclasses.dataclass(init=False)
@@ -64,10 +64,17 @@ class CompilationSettings:
         for name, value in self.keywords.items():
             if name in REFUSED:
                 refuse_unless_default(name, value)
-            elif name in _ENGINE_KEYWORDS:
+            elif name in ENGINE_KEYWORDS:
                 self._set_option(name, _parsed(name, value, getattr(self, name)))
             else:
                 setattr(self, name, value if name in ACCEPTED else _parsed(name, value, getattr(self, name)))
+
+    def without_data(self) -> "CompilationSettings":
+        """For keeping: a data loader may hold batches on a GPU, and processes of its own."""
+        kept = copy.copy(self)
+        kept.autocast_calibration_dataloader = kept.calibration_dataloader = None
+        kept.keywords = {name: value for name, value in self.keywords.items() if not name.endswith("dataloader")}
+        return kept
 
     def _set_option(self, name: str, value: Any) -> None:
         try:
@@ -76,14 +83,14 @@ class CompilationSettings:
             raise InputError(f"the setting {name} cannot take {value!r}") from None
 
     def __getattr__(self, name: str) -> Any:
-        if name in _ENGINE_KEYWORDS:
+        if name in ENGINE_KEYWORDS:
             return getattr(self._options, name)
         if name in ACCEPTED or name in REFUSED:
             return ACCEPTED[name] if name in ACCEPTED else REFUSED[name][0]
         raise AttributeError(name)
 
 
-WORKING_KEYWORDS = [*(field.name for field in dataclasses.fields(CompilationSettings)), *_ENGINE_KEYWORDS]
+WORKING_KEYWORDS = [*(field.name for field in dataclasses.fields(CompilationSettings)), *ENGINE_KEYWORDS]
 ALL_KEYWORDS = [*WORKING_KEYWORDS, *ACCEPTED, *REFUSED, *RENAMED]
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
@@ -106,11 +113,6 @@ def _parsed(name: str, value: Any, default: Any) -> Any:
     elif default is not None and type(value) is not type(default) and (name, type(value)) != ("dryrun", str):
         raise TypeError(f"the setting {name} takes a {type(default).__name__}, and got {value!r}")
     return _CONVERSIONS[name](value) if name in _CONVERSIONS else value
-
-
-def parse_settings(keywords: Mapping[str, Any]) -> CompilationSettings:
-    """The settings that the keywords give."""
-    return CompilationSettings(**keywords)
 
 
 def choose_device(settings: CompilationSettings, model_device: torch.device) -> torch.device:

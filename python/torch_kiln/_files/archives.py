@@ -13,8 +13,9 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import FileError, UnsupportedOperatorError
 from torch_kiln._files.exported import _Wrapper, as_exported_program
-from torch_kiln._files.kiln_file import to_bytes
+from torch_kiln._files.model_format import to_bytes
 from torch_kiln._module import model_of
+from torch_kiln._running.ports import varying
 
 ZIP_MAGIC = b"PK\3\4"
 # The archive's comment, which says that it holds nothing but the one operator.
@@ -25,11 +26,11 @@ _EXTRA_ENTRY = re.compile(r"[^/]+/extra/(.+)")
 
 def archive(module: Any, output_format: str, extra_files: Mapping[str, Any], *, strip_weights: bool) -> bytes:
     """What `torch.export.load` or `torch.jit.load` opens, once Kiln is imported."""
-    model_of(module)
+    model = model_of(module)
     module.check_errors()
     buffer, extras = io.BytesIO(), dict(extra_files)
     if output_format == "torchscript":
-        torch.jit.save(_as_torchscript(module, to_bytes(module, strip_weights=strip_weights)), buffer, extras)
+        torch.jit.save(_as_torchscript(module, to_bytes(model, strip_weights=strip_weights)), buffer, extras)
     else:
         torch.export.save(as_exported_program(module, strip_weights=strip_weights), buffer, extra_files=extras)
     with zipfile.ZipFile(buffer, "a") as written:
@@ -42,7 +43,7 @@ def as_one_operator(module: Any) -> Callable[..., Any]:
     tracing = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
-        return _Wrapper(model_of(module), to_bytes(module)).forward
+        return _Wrapper(model_of(module), to_bytes(model_of(module))).forward
     finally:
         torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
@@ -65,7 +66,7 @@ def _as_torchscript(module: Any, content: bytes) -> torch.jit.ScriptModule:
     """No text of the model's goes into the source: it has numbered names, tuples and lists alone."""
     model = model_of(module)
     structure = model.variants[0].result_structure
-    args, kwargs = module.arguments(_Code(f"x{i}") for i, port in enumerate(model.inputs) if port["kind"] != "constant")
+    args, kwargs = module.arguments(_Code(f"x{i}") for i in range(len(varying(model.inputs))))
     is_plain = all(port["kind"] == "tensor" for port in (*model.inputs, *model.outputs))
     if not is_plain or kwargs or not all(isinstance(each, _Code) for each in args) or not _is_sequences(structure):
         raise UnsupportedOperatorError(

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from torch_kiln._names import qualified_name
+
 
 class Record(collections.OrderedDict[str, Any]):
     """Stands in for a dataclass or a model's output class. Its fields are read by name, key or position."""
@@ -31,11 +33,6 @@ pytree.register_pytree_node(
         list(record),
     ),
 )
-
-
-def qualified_name(kind: Any) -> str:
-    """How a file names a class."""
-    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def latest_named(name: str, kinds: Iterable[Any]) -> Any:

@@ -16,23 +16,26 @@ from torch_kiln._errors import UnsupportedOperatorError
 from torch_kiln._files import model_format
 from torch_kiln._module import CompiledModule, model_of
 from torch_kiln._running.model import Model
+from torch_kiln._running.ports import varying
+from torch_kiln._tensors import main_device
 
 _library = torch.library.Library("kiln", "FRAGMENT")
 # The model may write to its inputs. `outputs` describes the results, so that tracing need not read the file.
 _library.define("run(Tensor file, Tensor(a!)[] inputs, SymInt[] integers, str outputs) -> Tensor[]")
-_loaded = WeakIdKeyDictionary()  # The module of each file, which also keeps its state.
+_loaded = WeakIdKeyDictionary()  # The version of each file's tensor, and its module, which also keeps the state.
 
 
 @torch.library.impl("kiln::run", "CompositeExplicitAutograd", lib=_library)
 def _run(file: torch.Tensor, inputs: list[torch.Tensor], integers: list[int], _outputs: str) -> list[torch.Tensor]:
-    if file not in _loaded:
+    # `load_state_dict` may put another file into the tensor.
+    version = 0 if file.is_inference() else file._version
+    if file not in _loaded or _loaded[file][0] != version:
         host = file.detach().cpu().contiguous()
         opened = _core.ModelFile.from_bytes(ctypes.string_at(host.data_ptr(), host.nbytes))
-        device = max((each.device for each in inputs), key=lambda each: each.type != "cpu", default=None)
-        _loaded[file] = CompiledModule(model_format.read(opened, device=device)[0])
-    module = _loaded[file]
+        _loaded[file] = version, CompiledModule(model_format.read(opened, device=main_device(inputs))[0])
+    module = _loaded[file][1]
     given = {"tensor": iter(inputs), "number": iter(integers)}
-    args, kwargs = module.arguments(next(given[port["kind"]]) for port in _varying(model_of(module).inputs))
+    args, kwargs = module.arguments(next(given[port["kind"]]) for port in varying(model_of(module).inputs))
     results = zip(pytree.tree_leaves(module(*args, **kwargs)), model_of(module).outputs, strict=True)
     # An operator's results share no memory with anything else.
     tensors = [(value, port) for value, port in results if port["kind"] != "constant"]
@@ -48,7 +51,7 @@ def _run(file: torch.Tensor, inputs: list[torch.Tensor], integers: list[int], _o
 def _fake_run(
     _file: torch.Tensor, inputs: list[torch.Tensor], _integers: list[int], outputs: str
 ) -> list[torch.Tensor]:
-    device = max((each.device for each in inputs), key=lambda each: each.type != "cpu", default="cpu")
+    device = main_device(inputs) or "cpu"
     new_size = torch.library.get_ctx().new_dynamic_size
     return [
         torch.empty(
@@ -63,10 +66,6 @@ def _fake_run(
 torch.library.register_fake("kiln::run", _fake_run, lib=_library)
 
 
-def _varying(ports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [port for port in ports if port["kind"] != "constant"]
-
-
 def _dtype(port: dict[str, Any]) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, port["dtype"])
     return dtype
@@ -76,7 +75,7 @@ class _Wrapper(torch.nn.Module):
     def __init__(self, model: Model, file: bytes) -> None:
         super().__init__()
         self.register_buffer("file", torch.frombuffer(bytearray(file), dtype=torch.uint8))
-        first, outputs = model.variants[0], json.dumps(_varying(model.outputs))
+        first, outputs = model.variants[0], json.dumps(varying(model.outputs))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             leaves = list(zip(pytree.tree_leaves((args, kwargs)), model.inputs, strict=True))
@@ -109,14 +108,14 @@ def as_exported_program(module: Any, *, strip_weights: bool = False) -> Exported
     model = model_of(module)
     first = model.variants[0]
     differs = any(each.result_structure != first.result_structure for each in model.variants)
-    if differs or any(port["shape"] is None for port in _varying(model.outputs)):
+    if differs or any(port["shape"] is None for port in varying(model.outputs)):
         raise UnsupportedOperatorError(
             "the structure or the ranks of the model's results depend on its sizes, which an exported program cannot "
             "say: save it to a .kiln file"
         )
     if any(isinstance(leaf, str) for leaf in first.result_leaves):
         raise UnsupportedOperatorError("PyTorch cannot load a program that returns a string: save to a .kiln file")
-    args, kwargs = module.arguments(_example(port, model.device)[0] for port in _varying(model.inputs))
+    args, kwargs = module.arguments(_example(port, model.device)[0] for port in varying(model.inputs))
     dynamic = (_example(port, torch.device("meta"))[1] for port in model.inputs)
     shapes = _tree_map_with_path(lambda _path, _leaf: next(dynamic), (*args, *kwargs.values()))
     wrapper = _Wrapper(model, model_format.to_bytes(model, strip_weights=strip_weights))

@@ -13,15 +13,23 @@ import torch
 
 from torch_kiln import _core
 from torch_kiln._capture.caches import register_caches
-from torch_kiln._config.settings import choose_device, core_device, parse_settings
-from torch_kiln._errors import Error, FileError
+from torch_kiln._config.settings import (
+    ENGINE_KEYWORDS,
+    WORKING_KEYWORDS,
+    CompilationSettings,
+    choose_device,
+    core_device,
+)
+from torch_kiln._errors import Error, FileError, InputError
 from torch_kiln._files.classes import with_plain_dicts
 from torch_kiln._files.values import Decoder, Encoder
+from torch_kiln._names import short_name
 from torch_kiln._running.link import Linked
 from torch_kiln._running.model import FallbackStep, Model
-from torch_kiln._running.ports import type_name
 
 _PLAIN_FIELDS = ("choice", "inputs", "outputs", "engine_weights", "names", "parameters")
+# The engine's settings that act once the model is a network.
+_OPTIONS = [name for name in ENGINE_KEYWORDS if name not in ("min_block_size", "assume_dynamic_shape_support")]
 _EXTRA_PREFIX = "kiln/extra/"
 
 
@@ -60,13 +68,9 @@ def to_bytes(model: Model, *, strip_weights: bool = False) -> bytes:
 def local_keywords(model: Model) -> dict[str, Any]:
     """The keywords of `read` that give the model as it is here."""
     options = model.recipes[0].options
-    settings = {name: getattr(options, name) for name in _option_names()}
+    settings = {name: getattr(options, name) for name in _OPTIONS}
     kernels = [source for recipe in model.recipes for source in recipe.kernel_sources]
     return {"device": model.device, "kernels": kernels, **settings}
-
-
-def _option_names() -> list[str]:
-    return [name for name in dir(_core.Options) if not name.startswith("_")]
 
 
 @contextlib.contextmanager
@@ -104,11 +108,12 @@ def read(
             warnings.warn(
                 f"{file.name} was saved for a GPU, and is built for the CPU since there is none", stacklevel=3
             )
-    settings = parse_settings({**keywords, "device": device})
+    settings = CompilationSettings(**keywords, device=device)
+    _refuse_settled(settings)
     device = choose_device(settings, torch.device("cpu"))
     options = file.options
     options._device = core_device(device)
-    for name in (name for name in _option_names() if keywords.get(name) is not None):
+    for name in (name for name in _OPTIONS if keywords.get(name) is not None):
         setattr(options, name, getattr(settings, name))
     if settings.disable_tf32:
         options._matmul_tf32 = options._convolution_tf32 = False
@@ -137,11 +142,18 @@ def read(
         return Linked(model), extra_files
 
 
+def _refuse_settled(settings: CompilationSettings) -> None:
+    defaults = CompilationSettings()
+    for name in WORKING_KEYWORDS:
+        if name not in (*_OPTIONS, "device", "disable_tf32") and getattr(settings, name) != getattr(defaults, name):
+            raise InputError(f"the setting {name} acts while a model is compiled, so it cannot apply to a saved one")
+
+
 def _overview(model: Model) -> dict[str, Any]:
     def sizes(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         return {
             name: {
-                "dtype": type_name(each.dtype),
+                "dtype": short_name(each.dtype),
                 "shape": list(each.shape),
                 "bytes": math.prod(each.shape) * each.itemsize,
             }

@@ -1,10 +1,10 @@
-"""Saving and loading under Torch-TensorRT's names and keywords."""
+"""Saving under Torch-TensorRT's names and keywords."""
 
 import io
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.export import ExportedProgram
@@ -13,18 +13,13 @@ from torch_kiln import _core
 from torch_kiln._compile import SETTINGS, compile_module
 from torch_kiln._config.foreign_settings import NO_WINDOWS
 from torch_kiln._errors import InputError, UnsupportedOperatorError
-from torch_kiln._files import kiln_file
-from torch_kiln._files.archives import ZIP_MAGIC, archive, unpack
+from torch_kiln._files import model_format
+from torch_kiln._files.archives import archive
 from torch_kiln._files.exported import as_exported_program
-from torch_kiln._module import CompiledModule
-
-File = str | os.PathLike[str] | IO[bytes]
+from torch_kiln._files.kiln_file import File, refuse_unsuited
+from torch_kiln._module import CompiledModule, model_of
 
 _FORMAT_OF_SUFFIX = {".kiln": "kiln", ".ep": "exported_program", ".pt2": "exported_program", ".ts": "torchscript"}
-_REFUSED_FORMATS = {
-    "aot_inductor": "for C++, save a .kiln file, which needs no libtorch",
-    "executorch": "Kiln has no ExecuTorch delegate",
-}
 # These steer a second trace of the compiled module, and a Kiln module knows its own inputs.
 _TRACE_KEYWORDS = (
     *("inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrace"),
@@ -56,9 +51,8 @@ def save(
     """
     _refuse_unknown("save", keywords)
     path = Path(file_path) if isinstance(file_path, str | os.PathLike) else None
-    output_format = output_format or _FORMAT_OF_SUFFIX.get(path.suffix if path else "", "kiln")
-    if output_format in _REFUSED_FORMATS:
-        raise UnsupportedOperatorError(f"the format {output_format} is refused: {_REFUSED_FORMATS[output_format]}")
+    output_format = output_format or _FORMAT_OF_SUFFIX.get(path.suffix.lower() if path else "", "kiln")
+    refuse_unsuited(file_path, output_format)
     if output_format not in _FORMAT_OF_SUFFIX.values():
         raise InputError(f"output_format is kiln, exported_program or torchscript, and cannot be {output_format!r}")
     strips = _strips(module) if strip_weights is None else strip_weights
@@ -68,7 +62,10 @@ def save(
         torch.export.save(module, buffer := io.BytesIO(), extra_files=dict(extra_files or {}))
         content = buffer.getvalue()
     elif output_format == "kiln":
-        kiln_file.save(module, file_path, extra_files=extra_files, strip_weights=strips)
+        model = model_of(module)
+        module.check_errors()
+        destination = file_path.write if path is None else os.fsencode(path)  # type: ignore[union-attr]
+        model_format.write(model, destination, extra_files, strip_weights=strips)
         return
     else:
         content = archive(module, output_format, extra_files or {}, strip_weights=strips)
@@ -76,42 +73,6 @@ def save(
         file_path.write(content)  # type: ignore[union-attr]
     else:
         _core.write_file(os.fsencode(path), content)
-
-
-def load(
-    file_path: File | bytes,
-    extra_files: MutableMapping[str, Any] | None = None,
-    *,
-    format: str | None = None,  # noqa: A002
-    **keywords: Any,
-) -> CompiledModule:
-    """Opens what `save` wrote, by default on the kind of device that it was saved for. It runs no pickle.
-
-    It takes `device`, `trust_binaries`, `kernels` and the settings of engines.
-    """
-    if format in _REFUSED_FORMATS:
-        raise UnsupportedOperatorError(f"the format {format} is refused: {_REFUSED_FORMATS[format]}")
-    content, extras = _unwrapped(file_path)
-    module = kiln_file.load(content, extra_files, **keywords)
-    if extra_files is not None:
-        extra_files.update(extras)
-    return module
-
-
-def describe(file: File | bytes) -> dict[str, Any]:
-    """What a saved model holds, as plain data."""
-    return kiln_file.describe(_unwrapped(file)[0])
-
-
-def _unwrapped(file: File | bytes) -> tuple[File | bytes, dict[str, str]]:
-    """The .kiln file itself, with the extra files of the archive that it was in, if it was in one."""
-    if isinstance(file, str | os.PathLike):
-        if not Path(file).is_file():
-            return file, {}
-        with Path(file).open("rb") as opened:
-            return unpack(opened, os.fsdecode(file)) if opened.read(len(ZIP_MAGIC)) == ZIP_MAGIC else (file, {})
-    content = bytes(file) if isinstance(file, bytes | bytearray | memoryview) else file.read()
-    return unpack(io.BytesIO(content), "the data") if content.startswith(ZIP_MAGIC) else (content, {})
 
 
 def export(gm: Any, **keywords: Any) -> ExportedProgram:
@@ -138,7 +99,7 @@ def convert_method_to_trt_engine(
     model = module if method_name == "forward" else getattr(module, method_name)
     keywords |= {"require_full_compilation": True, "dryrun": False}
     compiled = compile_module(model, ir, inputs, arg_inputs, kwarg_inputs, enabled_precisions, **keywords)
-    return kiln_file.to_bytes(compiled, strip_weights=_strips(compiled))
+    return model_format.to_bytes(model_of(compiled), strip_weights=_strips(compiled))
 
 
 def convert_exported_program_to_serialized_trt_engine(

@@ -13,8 +13,8 @@ from torch_kiln import _core
 from torch_kiln._errors import FileError, UnsupportedOperatorError
 from torch_kiln._files import classes, operators
 from torch_kiln._lowering.serialize import fits_an_engine
+from torch_kiln._names import qualified_name, short_name
 from torch_kiln._running import model
-from torch_kiln._running.ports import type_name
 from torch_kiln._running.weights import bytes_of
 
 _RECORDS: dict[str, Any] = {name: kind for name, kind in vars(model).items() if dataclasses.is_dataclass(kind)}
@@ -51,7 +51,7 @@ class Encoder:
     def _take_apart(self, value: Any) -> tuple[str, dict[str, Any]]:  # noqa: PLR0911
         match value:
             case enum.Enum():
-                return "enum", {"class": classes.qualified_name(type(value)), "name": value.name}
+                return "enum", {"class": qualified_name(type(value)), "name": value.name}
             case float():
                 return "float", {"value": repr(float(value))}
             case complex():
@@ -74,11 +74,11 @@ class Encoder:
 
     def _take_apart_by_name(self, value: Any) -> tuple[str, dict[str, Any]]:
         if isinstance(value, _TORCH_CONSTANTS):
-            return "torch", {"name": str(value).removeprefix("torch.")}
+            return "torch", {"name": short_name(value)}
         if type(value) in _RECORDS.values():
             return type(value).__name__, vars(value)
         if isinstance(value, type) and pytree.is_namedtuple_class(value):
-            return "named_tuple", {"class": classes.qualified_name(value), "fields": list(value._fields)}  # type: ignore[attr-defined]
+            return "named_tuple", {"class": qualified_name(value), "fields": list(value._fields)}  # type: ignore[attr-defined]
         if name := operators.name_of(value):
             return "operator", {"name": name}
         raise UnsupportedOperatorError(
@@ -105,7 +105,7 @@ def _structure_fields(structure: pytree.TreeSpec) -> dict[str, Any]:
     if structure.is_leaf():
         return {}
     return {
-        "class": classes.qualified_name(structure.type),
+        "class": qualified_name(structure.type),
         "context": structure.context,
         "fields": classes.field_names(structure),
         "children": structure.children(),
@@ -183,7 +183,7 @@ class Decoder:
         if "name" not in fields:
             return torch.empty(shape, dtype=dtype, device="meta")
         flat = self._file.tensor_bytes(fields["name"])
-        if flat.numel() != torch.Size(shape).numel() * dtype.itemsize or type_name(dtype).startswith("q"):
+        if flat.numel() != torch.Size(shape).numel() * dtype.itemsize or short_name(dtype).startswith("q"):
             raise ValueError(f"{fields['name']} has {flat.numel()} bytes for a {dtype} of shape {shape}")
         return flat.view(dtype).view(shape) if flat.numel() else torch.empty(shape, dtype=dtype, device="cpu")
 

@@ -16,13 +16,13 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from torch_kiln._building.build import Build
-from torch_kiln._building.report import place_of
 from torch_kiln._capture.program import Program, from_exported
 from torch_kiln._compile import finish
 from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._graph import graphs
 from torch_kiln._graph.mutation import mutates
-from torch_kiln._inspection.compare import Tolerance
+from torch_kiln._graph.places import place_of
+from torch_kiln._tolerance import Tolerance
 
 # Calls a function on fresh copies of the leaves of the arguments, for Kiln or not, and puts the model's state back.
 Run = Callable[[Callable[..., Any], bool], Any]

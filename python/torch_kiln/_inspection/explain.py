@@ -14,15 +14,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln import _core
-from torch_kiln._capture.trace import gather_inputs
-from torch_kiln._compile import ordered_inputs
-from torch_kiln._config.input import Input
-from torch_kiln._inspection.compare import kind_of
 from torch_kiln._inspection.measure import call_seconds
-from torch_kiln._inspection.samples import random_leaves, resized, shape_of, type_of, usual
-from torch_kiln._inspection.verify import keeping, parameter_names
+from torch_kiln._inspection.samples import shape_of, type_of, usual
+from torch_kiln._inspection.verify import example_leaves
 from torch_kiln._module import CompiledModule, model_of
+from torch_kiln._names import kind_of
 from torch_kiln._running.model import EngineStep, FallbackStep
+from torch_kiln._tensors import keeping, keeping_generators, resized
 
 _PROFILES = 5
 _RATE_SECONDS = 0.02
@@ -61,6 +59,8 @@ def explain(
     The inputs are random unless given, and are cut or repeated to those sizes. State is left as it was.
     """
     model = model_of(compiled)
+    if not isinstance(file, str | os.PathLike | None):
+        raise TypeError(f"explain takes a path second, and the inputs third, and got a {type(file).__name__} second")
     args, kwargs = _usual_arguments(compiled, inputs, kwarg_inputs)
     leaves = pytree.tree_leaves((args, kwargs))
     sizes = [leaves[leaf].shape[axis] for leaf, axis in model.choice["dimensions"]]
@@ -98,11 +98,7 @@ def explain(
 
 def _usual_arguments(compiled: CompiledModule, inputs: Any, kwarg_inputs: Any) -> Any:
     model = model_of(compiled)
-    if inputs is None and kwarg_inputs is None:
-        given = compiled.arguments(random_leaves(model.inputs))
-    else:
-        given = pytree.tree_map_only(Input, lambda each: each.torch_tensor, gather_inputs(inputs, None, kwarg_inputs))
-    leaves, structure = pytree.tree_flatten(ordered_inputs(parameter_names(compiled), *given))
+    leaves, structure = example_leaves(compiled, inputs, kwarg_inputs)
     return structure.unflatten(
         resized(leaf, shape_of(port, usual)).to(model.device, copy=True) if port["kind"] == "tensor" else leaf
         for port, leaf in zip(model.inputs, leaves, strict=True)
@@ -151,6 +147,6 @@ def trace_of(compiled: CompiledModule, args: Any, kwargs: Any) -> str:
 
 
 def _profile(compiled: CompiledModule, args: Any, kwargs: Any) -> list[tuple[str, float]]:
-    with keeping(list(compiled.buffers())):
+    with keeping(list(compiled.buffers())), keeping_generators(model_of(compiled).device):
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         return compiled.profile(*args, **kwargs)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from torch_kiln._config.input import Input
+from torch_kiln._running.ports import Port, varying
+from torch_kiln._tensors import resized
 
-Port = dict[str, Any]  # One of the inputs that `describe` gives.
 Pick = Callable[[dict[str, Any]], int]  # A size from its range.
 
 _MOST_ELEMENTS = 1 << 28
@@ -31,11 +32,6 @@ def _largest(size: dict[str, Any]) -> int:
 def shape_of(port: Port, pick: Pick) -> list[int]:
     """The tensor's shape, with each range settled."""
     return [size if isinstance(size, int) else pick(size) for size in port["shape"]]
-
-
-def varying(ports: Sequence[Port]) -> list[Port]:
-    """Those that a caller chooses."""
-    return [port for port in ports if port["kind"] != "constant"]
 
 
 def described(port: Port) -> Input:
@@ -76,20 +72,6 @@ def samples(ports: Sequence[Port], examples: Sequence[Any]) -> Iterator[tuple[st
             seen.append(shapes)
             rest = iter(shapes)
             yield label, [resized(each, next(rest)) if isinstance(each, torch.Tensor) else each for each in examples]
-
-
-def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Cuts or repeats the example, so that indices stay valid. Floats are shaken against ties, and offsets sorted."""
-    if example.numel() == 0:
-        return example.new_zeros(shape)
-    tiled = example
-    for axis, size in enumerate(shape):
-        tiled = tiled.index_select(axis, torch.arange(size, device=example.device) % example.shape[axis])
-    if example.is_floating_point() and any(new > old for new, old in zip(shape, example.shape, strict=True)):
-        factors = 1 - torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu") / 8
-        return (tiled * factors.to(example.device)).to(example.dtype)
-    are_offsets = example.dim() == 1 and not example.is_floating_point() and not example.is_complex()
-    return tiled.sort().values if are_offsets and example.equal(example.sort().values) else tiled
 
 
 def type_of(port: Port) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,18 +13,19 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln import _core
 from torch_kiln._capture.trace import Tracer, gather_inputs
-from torch_kiln._compile import SETTINGS, ordered_inputs
+from torch_kiln._compile import SETTINGS, one_at_a_time
 from torch_kiln._config.input import Input
-from torch_kiln._config.settings import parse_settings
-from torch_kiln._errors import Error, IndexOutOfRangeError, InputError, ModelAssertionError
+from torch_kiln._config.settings import CompilationSettings
+from torch_kiln._errors import MODEL_REFUSALS, Error, IndexOutOfRangeError, InputError, ModelAssertionError, first_line
 from torch_kiln._files.model_format import local_keywords
-from torch_kiln._inspection.compare import Tolerance, kind_of
 from torch_kiln._inspection.diverge import Divergence, Search
-from torch_kiln._inspection.samples import described, random_leaves, samples
+from torch_kiln._inspection.samples import described, random_leaves, samples, type_of
 from torch_kiln._module import CompiledModule, model_of
+from torch_kiln._names import kind_of
+from torch_kiln._running.model import Slot
+from torch_kiln._tensors import keeping, keeping_generators, main_device, seeded
+from torch_kiln._tolerance import Tolerance
 
-# How a model refuses sizes or values that it was not written for.
-_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError)
 _OUR_REFUSALS = (InputError, IndexOutOfRangeError, ModelAssertionError, torch.OutOfMemoryError)
 
 
@@ -65,33 +66,32 @@ def verify(
     if any(each is not None and not each >= 0 for each in (rtol, atol)):
         raise InputError(f"rtol and atol must be 0 or more, and are {rtol} and {atol}")
     ports = compiled.describe()["inputs"]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        if inputs is None and kwarg_inputs is None:
-            given = getattr(model, "example_inputs", None) or compiled.arguments(random_leaves(ports))
-        else:
-            given = gather_inputs(inputs, None, kwarg_inputs)
-        given = pytree.tree_map_only(Input, lambda each: each.torch_tensor, given)
-    leaves, structure = pytree.tree_flatten(ordered_inputs(parameter_names(compiled), *given))
+    leaves, structure = example_leaves(compiled, inputs, kwarg_inputs, getattr(model, "example_inputs", None))
     verifier = _Verifier(compiled, model, structure, rtol, atol)
     return [verifier.check(*each) for each in itertools.islice(samples(ports, leaves), None if other_sizes else 1)]
 
 
-def parameter_names(compiled: CompiledModule) -> list[str]:
-    """The names of its parameters, in the order of its inputs."""
-    return [each.name for each in model_of(compiled).variants[0].arguments]
-
-
-@contextlib.contextmanager
-def keeping(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Puts their values back afterwards."""
-    with torch.inference_mode(any(each.is_inference() for each in tensors)), torch.no_grad():
-        before = [each.clone() for each in tensors]
-        try:
-            yield
-        finally:
-            for tensor, old in zip(tensors, before, strict=True):
-                tensor.copy_(old)
+def example_leaves(
+    compiled: CompiledModule, inputs: Any, kwarg_inputs: Mapping[str, Any] | None, default: Any = None
+) -> tuple[list[Any], pytree.TreeSpec]:
+    """The leaves of one call, in the order of the module's inputs: those given, or the default, or random ones."""
+    model = model_of(compiled)
+    with seeded():
+        if inputs is None and kwarg_inputs is None:
+            given = default or compiled.arguments(random_leaves(model.inputs))
+        else:
+            given = gather_inputs(inputs, None, kwarg_inputs)
+        args, kwargs = pytree.tree_map_only(Input, lambda each: each.torch_tensor, given)
+    # Dicts may come in another order than they were traced in.
+    slots = compiled._linked.flatten(tuple(args), kwargs)
+    values = [slots[leaf.index] for leaf in model.variants[0].argument_leaves if isinstance(leaf, Slot)]
+    leaves, structure = pytree.tree_flatten(compiled.arguments(values))
+    for port, leaf in zip(model.inputs, leaves, strict=True):
+        rank = len(port["shape"]) if port["kind"] == "tensor" else None
+        if rank is not None and not (isinstance(leaf, torch.Tensor) and leaf.dim() == rank):
+            got = kind_of(leaf) if isinstance(leaf, torch.Tensor) else f"a {type(leaf).__name__}"
+            raise InputError(f"input {port['name']} must be {type_of(port)}, and is {got}")
+    return leaves, structure
 
 
 class _Verifier:
@@ -100,12 +100,12 @@ class _Verifier:
         self._reference = model.module() if isinstance(model, ExportedProgram) else model
         self._description = compiled.describe()
         self._device = torch.device(self._description["device"])
-        self._settings = parse_settings({**_keywords(compiled), "device": self._device})
+        self._settings = CompilationSettings(**_keywords(compiled) | {"device": self._device})
         default = Tolerance.for_types(_types(compiled))
         self._tolerance = dataclasses.replace(default, atol=atol or 0) if rtol is None else Tolerance(rtol, atol or 0)
         owner = getattr(self._reference, "__self__", self._reference)
         held = dict([*owner.named_parameters(), *owner.named_buffers()]) if isinstance(owner, torch.nn.Module) else {}
-        self._reference_device = _furthest(held.values()) or self._device
+        self._reference_device = main_device(held.values()) or self._device
         own = dict(compiled.named_buffers())
         self._states = {name: (own[name], held[name]) for name in own.keys() & held.keys()}
         self._written = [*own.values(), *(pair[1] for pair in self._states.values())]
@@ -117,14 +117,14 @@ class _Verifier:
         # Kiln goes first, since it survives a bad index, which ends PyTorch's use of a GPU.
         for name, function, refusals in (
             ("Kiln", self._compiled, _OUR_REFUSALS),
-            ("PyTorch", self._reference, _REFUSALS),
+            ("PyTorch", self._reference, MODEL_REFUSALS),
         ):
             try:
                 outcomes.append(self._outcome(leaves, function, name == "Kiln"))
             except refusals as error:
                 if sizes == "given":
                     raise
-                return Check(sizes, inputs, None, f"skipped, since {name} refuses them: {_first_line(error)}")
+                return Check(sizes, inputs, None, f"skipped, since {name} refuses them: {first_line(error)}")
         worst, problem = self._compare(*outcomes)
         if not problem:
             return Check(sizes, inputs, worst)
@@ -167,22 +167,22 @@ class _Verifier:
 
     def _arguments(self, leaves: list[Any], device: torch.device) -> Any:
         """Copies. A model on a GPU may want some of its inputs on the CPU."""
-        stays = _furthest(leaves) == device
+        stays = main_device(leaves) == device
         copy = lambda each: each.detach().to(each.device if stays else device, copy=True)  # noqa: E731
         return self._structure.unflatten(pytree.tree_map_only(torch.Tensor, copy, leaves))
 
     def _run(self, leaves: list[Any], function: Callable[..., Any], is_kiln: bool) -> Any:  # noqa: FBT001
         args, kwargs = self._arguments(leaves, self._device if is_kiln else self._reference_device)
-        gpus = [self._device] if self._device.type == "cuda" else []
-        with keeping(self._written), torch.random.fork_rng(devices=gpus), _without_tf32():
+        with keeping(self._written), keeping_generators(self._device), _without_tf32():
             return pytree.tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))
 
+    @one_at_a_time
     def _search(self, leaves: list[Any]) -> Divergence:
         try:
             exported = self._model if isinstance(self._model, ExportedProgram) else self._export(leaves)
             return Search(exported, self._settings, self._tolerance, functools.partial(self._run, leaves)).find()
-        except _REFUSALS as error:
-            return Divergence(f"unknown, since the search for it failed: {_first_line(error)}")
+        except MODEL_REFUSALS as error:
+            return Divergence(f"unknown, since the search for it failed: {first_line(error)}")
 
     def _export(self, leaves: list[Any]) -> ExportedProgram:
         """With the compiled module's ranges, since those choose the kernels."""
@@ -225,12 +225,3 @@ def _without_tf32() -> Iterator[None]:
     finally:
         for switch in rounding:
             switch.fp32_precision = "tf32"
-
-
-def _furthest(values: Any) -> torch.device | None:
-    devices: Sequence[torch.device] = [each.device for each in values if isinstance(each, torch.Tensor)]
-    return max(devices, key=lambda each: each.type != "cpu", default=None)
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]

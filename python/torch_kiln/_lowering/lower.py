@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch_kiln._capture.assumptions import without_assumptions
 from torch_kiln._capture.program import Program
 from torch_kiln._capture.shape_rules import exact_shape_rules
 from torch_kiln._config.settings import CompilationSettings
-from torch_kiln._errors import UnsupportedOperatorError
+from torch_kiln._errors import UnsupportedOperatorError, first_line
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import INSIDE, SOURCE, SUBGRAPH
 from torch_kiln._graph.mutation import functionalize
@@ -83,7 +82,7 @@ class Lowering:
             network.watch_passes(self.options, dumps.before, dumps.after)
 
     def _text(self) -> str:
-        return graphs.to_module(self.program.graph).print_readable(print_output=False)
+        return str(graphs.to_module(self.program.graph).print_readable(print_output=False))
 
     def serialize(self, graph: Graph) -> Serializer:
         """The graph in the engine's form."""
@@ -163,7 +162,7 @@ class Lowering:
             body = body and self._prepared(body, node, op)
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             # PyTorch's decompositions do not cover every call, above all with symbolic sizes.
-            return f"its decomposition fails: {str(error).partition(os.linesep)[0]}"
+            return f"its decomposition fails: {first_line(error)}"
         if body is None:
             return "it has no decomposition"
         needed = dict.fromkeys(graphs.operator_name(inner.target) for inner in self.simplify(body))

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 from torch_kiln import _core
 from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._graph import graphs
-from torch_kiln._lowering.serialize import plain_path
+from torch_kiln._graph.places import plain_path
+from torch_kiln._names import qualified_name
 
 aten = torch.ops.aten
 
@@ -142,4 +143,4 @@ def warn_of_unmatched(selections: list[Selection]) -> None:
 
 
 def _class_name(module: Any) -> str:
-    return module if isinstance(module, str) else f"{module.__module__}.{module.__qualname__}"
+    return module if isinstance(module, str) else qualified_name(module)

@@ -1,9 +1,7 @@
 """Writes a graph as the JSON that src/aten/import.cpp reads."""
 
 import json
-import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import sympy
@@ -13,8 +11,9 @@ from torch.fx import Graph, Node
 
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import SOURCE, SUBGRAPH, SYMBOLIC, value_of
-from torch_kiln._graph.places import frames_of
+from torch_kiln._graph.places import module_path, source_line
 from torch_kiln._graph.sizes import INT64_MAX, INT64_MIN, Size, Sizes, expression_of, keys_in
+from torch_kiln._names import short_name
 
 # A node's position in the serialized graph, and one of its results.
 Ref = tuple[int, int]
@@ -26,33 +25,10 @@ _ENUMERATIONS: dict[str, dict[int, Any]] = {
     "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
     "Layout": {0: torch.strided},
 }
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/", "<")
 
 
 class _RefusalError(Exception):
     """No engine can take the node."""
-
-
-def _short(value: Any) -> str:
-    return str(value).removeprefix("torch.")
-
-
-def module_path(node: Node) -> str:
-    """The innermost module that the node ran in."""
-    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", "")}).values()))
-    return plain_path(path)
-
-
-def plain_path(path: str) -> str:
-    """Dynamo writes the module `layers.0` as `L['self'].layers.0`."""
-    return re.sub(r"^[LG]\['\w+'\]\.?", "", path)
-
-
-def source_line(node: Node) -> str:
-    """The innermost line outside PyTorch that the node came from."""
-    frames = frames_of(node)
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-    return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else ""
 
 
 class Serializer:
@@ -213,7 +189,7 @@ class Serializer:
             strides, offset = [1] * len(shape), 0
             for axis in reversed(range(len(shape) - 1)):
                 strides[axis] = ("*", strides[axis + 1], shape[axis + 1])
-        return {"dtype": _short(value.dtype), "shape": shape, "strides": strides, "offset": offset}
+        return {"dtype": short_name(value.dtype), "shape": shape, "strides": strides, "offset": offset}
 
     def _arguments(self, node: Node) -> dict[str, Any]:
         arguments = graphs.arguments_of(node)
@@ -251,10 +227,10 @@ class Serializer:
                 return {"int": self._known_size(value)}
             case float():
                 return {"float": repr(float(value))}
-            case torch.dtype() if _short(value) in _DTYPES:
-                return {"dtype": _short(value)}
+            case torch.dtype() if short_name(value) in _DTYPES:
+                return {"dtype": short_name(value)}
             case str() | torch.device() | torch.layout() | torch.memory_format():
-                return {"string": value if isinstance(value, str) else _short(value)}
+                return {"string": value if isinstance(value, str) else short_name(value)}
             case Graph():
                 return {"graph": self._subgraph(value)}
         raise _RefusalError(f"an engine cannot take its argument {value!r}")
@@ -279,11 +255,11 @@ def travels_as_tensor(node: Node) -> bool:
 
 def fits_an_engine(value: Any) -> bool:
     """Whether the value is a tensor of a type and layout that engines have."""
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and _short(value.dtype) in _DTYPES
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and short_name(value.dtype) in _DTYPES
 
 
 def _objection_to(value: torch.Tensor) -> str:
-    return f"engines have no {_short(value.dtype if value.layout == torch.strided else value.layout)} tensors"
+    return f"engines have no {short_name(value.dtype if value.layout == torch.strided else value.layout)} tensors"
 
 
 def _as_declared(parameter: Any, value: Any) -> Any:

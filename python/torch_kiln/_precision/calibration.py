@@ -15,8 +15,8 @@ from torch_kiln._capture.program import Program
 from torch_kiln._errors import InputError
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import SOURCE, value_of
+from torch_kiln._graph.places import module_path
 from torch_kiln._graph.sizes import evaluate, keys_in
-from torch_kiln._lowering.serialize import module_path
 
 aten = torch.ops.aten
 _MEASURED = (torch.float32, torch.float16, torch.bfloat16)

@@ -16,12 +16,12 @@ from torch_kiln._errors import InputError
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import value_of
 from torch_kiln._graph.mutation import view_chain
+from torch_kiln._graph.places import module_path
 from torch_kiln._graph.products import aten_name, depth_of, factors_of, is_product
 from torch_kiln._lowering.casts import HALVES, Casts, dtype_of, retyped
 from torch_kiln._lowering.lower import Lowering
 from torch_kiln._lowering.passes import MIX_PRECISION
 from torch_kiln._lowering.selection import names_of, registry_name
-from torch_kiln._lowering.serialize import module_path
 from torch_kiln._precision.calibration import measure
 from torch_kiln._precision.quantization import find_layers, quantize, quantized_type
 

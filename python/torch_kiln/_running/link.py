@@ -41,9 +41,12 @@ class Linked:
         self.witnesses: list[torch.Tensor] = []  # Empty tensors with the device and the types of the engines' outputs.
         self.choose: Callable[[Arguments, Keywords], _core.Runner] = _refuse_stripped
         self.run: Callable[[Arguments, Keywords], Any] = _refuse_stripped
+        # Gives the slots before the first step, of which the first hold the leaves of the arguments.
+        self.flatten: Callable[[Arguments, Keywords], list[Any]] = _refuse_stripped
         if any(weight.is_meta for weight in model.weights.values()):
             return
         runners = [self._runner(variant, originals or {}) for variant in model.variants]
+        self.flatten = runners[0].flatten
         if len(runners) == 1:
             self.choose, self.run = (lambda _args, _kwargs: runners[0]), runners[0].run
         else:

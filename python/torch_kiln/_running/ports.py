@@ -8,13 +8,14 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torch_kiln._graph.sizes import INT64_MAX, INT64_MIN, Sizes, expression_of, limits_of
+from torch_kiln._names import short_name
 
 Port = dict[str, Any]
 
 
-def type_name(dtype: torch.dtype) -> str:
-    """As in "float16"."""
-    return str(dtype).removeprefix("torch.")
+def varying(ports: Sequence[Port]) -> list[Port]:
+    """Those that are no constants."""
+    return [port for port in ports if port["kind"] != "constant"]
 
 
 def number_type(value: Any) -> torch.dtype | None:
@@ -30,11 +31,11 @@ def port_of(name: str, value: Any, sizes: Sizes, *, is_constant: bool = False) -
     """Describes a fake value."""
     if isinstance(value, torch.Tensor):
         shape = [_dimension(size, sizes) for size in value.shape]
-        return {"name": name, "kind": "tensor", "dtype": type_name(value.dtype), "shape": shape}
+        return {"name": name, "kind": "tensor", "dtype": short_name(value.dtype), "shape": shape}
     dtype = number_type(value)
     if is_constant or dtype is None:
         return {"name": name, "kind": "constant"}
-    port = {"name": name, "kind": "number", "dtype": type_name(dtype), "shape": []}
+    port = {"name": name, "kind": "number", "dtype": short_name(dtype), "shape": []}
     return port | ({"value": _dimension(value, sizes)} if isinstance(value, torch.SymInt) else {})
 
 

@@ -41,7 +41,8 @@ def argument_tree(structure: pytree.TreeSpec, name: str, leaves: Leaves) -> Tree
             is_named_tuple = structure.type is collections.namedtuple and isinstance(value, tuple)
             if is_named_tuple or isinstance(value, structure.type if isinstance(structure.type, type) else ()):
                 children, context = flatten(value)
-                if is_named_tuple or context == structure.context:
+                fields = getattr(structure.context, "_fields", None)
+                if getattr(value, "_fields", fields) == fields if is_named_tuple else context == structure.context:
                     return children
             raise InputError(f"input {name} must have the structure {structure}, and is a {type(value).__name__}")
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 import torch
 
 from torch_kiln import _core
+from torch_kiln._tensors import identity_of
 
 _ALIGNMENT = 64
 
@@ -23,21 +24,6 @@ def snapshot(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return copies | {
             name: each.detach().to("cpu", copy=True) for name, each in tensors.items() if name not in dense
         }
-
-
-def identity_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights."""
-    if tensor.layout != torch.strided or not tensor.data_ptr():
-        return id(tensor)
-    return (
-        tensor.data_ptr(),
-        tensor.device,
-        tensor.dtype,
-        tensor.shape,
-        tensor.stride(),
-        tensor.is_neg(),
-        tensor.is_conj(),
-    )
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:

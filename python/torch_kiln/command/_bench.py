@@ -19,12 +19,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from torch_kiln._compile import trace
-from torch_kiln._errors import InputError
+from torch_kiln._errors import InputError, first_line
 from torch_kiln._files.archives import is_pytorchs
-from torch_kiln._files.saving import load
-from torch_kiln._inspection.compare import kind_of
+from torch_kiln._files.kiln_file import load
 from torch_kiln._inspection.measure import Function, allocator_peak, call_seconds, through_aoti
 from torch_kiln._module import CompiledModule
+from torch_kiln._names import kind_of
 from torch_kiln.command import _flags as flags
 from torch_kiln.command._models import Source, declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations, write_whole
@@ -121,7 +121,7 @@ def _measure_peer(timer: "_Timer", name: str, source: Any) -> Row:
         with warnings.catch_warnings(action="ignore"):
             return timer.measure(name, lambda: _PEERS[name](source))
     except Exception as error:  # noqa: BLE001
-        failure = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+        failure = f"{type(error).__name__}: {first_line(error)}"
         warnings.warn(f"{name} failed: {failure}", stacklevel=1)
         return dict.fromkeys(_COLUMNS) | {"name": name, "failure": failure}
 

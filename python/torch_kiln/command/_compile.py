@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from torch_kiln._files.saving import load, save
+from torch_kiln._files.kiln_file import load
+from torch_kiln._files.saving import save
 from torch_kiln._inspection.verify import MismatchError, verify
 from torch_kiln._module import CompiledModule
 from torch_kiln.command import _flags as flags

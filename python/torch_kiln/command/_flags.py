@@ -10,7 +10,7 @@ import torch
 
 from torch_kiln import _core
 from torch_kiln._config.device import NO_DLA, torch_device
-from torch_kiln._config.settings import choose_device, parse_settings
+from torch_kiln._config.settings import CompilationSettings, choose_device
 from torch_kiln._errors import InputError, UnsupportedOperatorError
 from torch_kiln._lowering.converters import load_converters
 
@@ -109,4 +109,4 @@ def keywords_of(options: argparse.Namespace) -> dict[str, Any]:
     keywords["engine_capability"] = None if options.engine_capability == "standard" else options.engine_capability
     keywords["device"] = prepare_device(options) or ("cuda" if torch.cuda.is_available() else "cpu")
     keywords |= dict(options.set)
-    return keywords | {"device": choose_device(parse_settings(keywords), torch.device("cpu"))}
+    return keywords | {"device": choose_device(CompilationSettings(**keywords), torch.device("cpu"))}

@@ -8,7 +8,7 @@ from typing import Any
 from torch_kiln import _core
 from torch_kiln._errors import InputError
 from torch_kiln._files.archives import is_pytorchs
-from torch_kiln._files.saving import describe, load
+from torch_kiln._files.kiln_file import describe, load
 from torch_kiln._inspection.explain import explain
 from torch_kiln._inspection.samples import type_of
 from torch_kiln._lowering.converters import load_converters

@@ -20,10 +20,11 @@ from torch_kiln._capture.program import fake_mode_of
 from torch_kiln._capture.torchscript import in_precision_of_inputs
 from torch_kiln._compile import check_support, compile_module
 from torch_kiln._config.input import Input
-from torch_kiln._errors import FileError, InputError
+from torch_kiln._errors import FileError, InputError, first_line
 from torch_kiln._files.archives import is_pytorchs
-from torch_kiln._inspection.samples import described, random_leaves, resized
+from torch_kiln._inspection.samples import described, random_leaves
 from torch_kiln._module import CompiledModule
+from torch_kiln._tensors import resized, seeded
 from torch_kiln.command._tensor_files import read_leaves, split_name
 
 
@@ -100,7 +101,7 @@ def _load_program(path: Path) -> ExportedProgram:
     except (RuntimeError, KeyError, AssertionError) as error:
         cause = next((each.exc_info[1] for each in records if each.exc_info), error)
         hint = "If the model's own code defines a type or an operator that is missing, pass --import MODULE."
-        raise ValueError(f"{str(cause).strip().partition(os.linesep)[0]} {hint}") from error
+        raise ValueError(f"{first_line(cause)} {hint}") from error
     finally:
         log.removeFilter(records.append)  # type: ignore[arg-type]
 
@@ -117,8 +118,7 @@ def _load(path: Path, device: torch.device) -> Any:
             raise ValueError("it comes from torch.save, and holds no program: use torch.export.save")
         program = _load_program(path)
     except (zipfile.BadZipFile, RuntimeError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise FileError(f"cannot open {path}: {cause}") from error
+        raise FileError(f"cannot open {path}: {first_line(error)}") from error
     tensors = [*program.state_dict.values(), *_user_inputs(program)]
     is_there = any(isinstance(each, torch.Tensor) and each.device == device for each in tensors)
     # Moving a fake tensor asks whether its sizes are 1, which must not shut those sizes out.
@@ -163,8 +163,7 @@ def _fitted(spec: _core.InputSpec, example: torch.Tensor) -> Input:
 def example_arguments(compiled: CompiledModule, source: Source | None, options: argparse.Namespace) -> Any:
     """The arguments of one call, on the module's device: from files, from the specs, from the program, or random."""
     description = compiled.describe()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded():
         own = getattr(source.model, "example_inputs", None) if source else None
         if options.input:
             arguments = compiled.arguments(read_leaves(options.input, description["inputs"]))

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_kiln._files.saving import describe, load
-from torch_kiln._inspection.compare import kind_of
+from torch_kiln._files.kiln_file import describe, load
+from torch_kiln._names import kind_of
 from torch_kiln._running.ports import number_type
 from torch_kiln.command import _flags as flags
 from torch_kiln.command import _tensor_files as files

@@ -12,7 +12,7 @@ import torch
 
 from torch_kiln import _core
 from torch_kiln._errors import InputError
-from torch_kiln._inspection.samples import Port, varying
+from torch_kiln._running.ports import Port, varying
 
 SUFFIXES = (".npy", ".safetensors")
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import InputError
-from torch_kiln._files.saving import load
+from torch_kiln._files.kiln_file import load
 from torch_kiln._inspection.explain import layer_info, trace_of
 
 

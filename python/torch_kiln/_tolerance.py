@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torch_kiln._names import kind_of
+
 # The error that is allowed by default, as a share of a result's largest value, by the narrowest type in the model.
 _SHARES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -53,8 +55,3 @@ class Tolerance:
         allowed = self.atol + rtol * torch.where(is_ordinary, largest, theirs.abs())
         is_same = (mine == theirs) | (mine.isnan() & theirs.isnan())
         return torch.where(is_same, 0.0, ((mine - theirs).abs() / allowed).nan_to_num(math.inf, math.inf))
-
-
-def kind_of(tensor: torch.Tensor) -> str:
-    """As in "float16[2, 3]"."""
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
