@@ -125,6 +125,8 @@ class CompiledModule(_StateHolder):
             "file": model_format.to_bytes(model),
             "keywords": model_format.local_keywords(model),
             "attributes": {name: value for name, value in vars(self).items() if name not in own},
+            "added_modules": {name: each for name, each in self._modules.items() if type(each) is not _StateHolder},
+            "added_buffers": {name: each for name, each in self._buffers.items() if name not in model.state},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -133,6 +135,8 @@ class CompiledModule(_StateHolder):
             self, model_format.read(_core.ModelFile.from_bytes(state["file"]), **state["keywords"])[0]
         )
         vars(self).update(state["attributes"])
+        self._modules.update(state["added_modules"])
+        self._buffers.update(state["added_buffers"])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "CompiledModule":  # noqa: FBT001, FBT002
         """`to`, `half` and the like cannot reach the engines, so they may change nothing."""
@@ -141,15 +145,26 @@ class CompiledModule(_StateHolder):
                 raise RuntimeError("a compiled module keeps its device and its types: change the model and compile it")
         return self
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        """The engines take the weights, which `strict=False` would pass over. nn.Module loads the buffers."""
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:  # noqa: FBT001
+        """Adds copies of the weights, under the model's names. nn.Module adds the buffers."""
+        model = self._linked.model
+        copies = {name: each.clone() for name, each in model.weights.items()}
+        destination.update({prefix + name: copies[own] for name, own in model.names.items() if own in copies})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: Any, prefix: str, metadata: Any, strict: Any, missing_keys: list[str], *rest: Any
+    ) -> None:
+        """Refits the engines. nn.Module loads the buffers."""
         from torch_kiln._refit import refit_module_weights
 
         model = self._linked.model
         names = [name for name in model.names if name not in model.state and prefix + name in state_dict]
+        absent = model.weights.keys() - {model.names[name] for name in names}
+        missing_keys += [prefix + name for name in model.parameters if model.names[name] in absent]
         if names:
             refit_module_weights(self, {name: state_dict.pop(prefix + name) for name in names}, in_place=True)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)
 
     def _add_buffer(self, name: str, tensor: torch.Tensor) -> None:
         *path, last = name.split(".")

@@ -19,3 +19,8 @@ def kind_of(tensor: torch.Tensor) -> str:
     """As in "float16[2, 3]"."""
     layout = "" if tensor.layout == torch.strided else f" in {short_name(tensor.layout)}"
     return f"{short_name(tensor.dtype)}{list(tensor.shape)}{layout}"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which a name from a model or a file may hold."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

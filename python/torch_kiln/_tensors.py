@@ -14,10 +14,10 @@ def main_device(values: Iterable[Any]) -> torch.device | None:
 
 
 @contextlib.contextmanager
-def seeded() -> Iterator[None]:
+def seeded(seed: int = 0) -> Iterator[None]:
     """Random numbers on the CPU are the same each time, and the caller's generator does not advance."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         yield
 
 

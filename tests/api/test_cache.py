@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch_kiln.dynamo._engine_cache import DiskEngineCache
 
 import torch_kiln
 from harness import CPU
@@ -45,3 +46,11 @@ def test_settings_steer_the_cache(tmp_path):
     assert first.isdisjoint(entries(tmp_path))
     with pytest.raises(torch_kiln.InputError, match="engine_cache_size is a number of bytes, and cannot be -1"):
         check(CPU, engine_cache_size=-1)
+
+
+def test_a_cache_folder_may_start_at_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    check(CPU, engine_cache_dir="~/first")
+    check(CPU, custom_engine_cache=DiskEngineCache("~/second", 1 << 30))
+    assert sorted(path.name for path in tmp_path.iterdir() if entries(path)) == ["first", "second"]

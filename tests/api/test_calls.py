@@ -139,6 +139,20 @@ def test_profile_names_each_step(target):
     assert all(name and microseconds >= 0 for name, microseconds in steps)
 
 
+@pytest.mark.gpu
+def test_pytorchs_profiler_shows_the_kernels_by_name():
+    x = torch.randn(4, 8, device="cuda")
+    compiled = torch_kiln.compile(lambda x: x.softmax(1), inputs=[x])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(3):
+            compiled(x)
+        torch.cuda.synchronize()
+    ((step, _),) = compiled.profile(x)
+    seen = {event.name for event in profile.events() if event.name.startswith("kiln_")}
+    assert step.startswith("softmax")
+    assert any(name in step for name in seen)
+
+
 def test_threads_share_a_module():
     compiled = CPU.compile(lambda x: (x * 2).cumsum(0), (torch.arange(4),), dynamic_shapes=({0: D},))
     wrong = []

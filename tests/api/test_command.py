@@ -79,6 +79,17 @@ def test_compile_checks_and_saves(kiln, saved):
     CPU.compare(torch_kiln.load("out.kiln"), saved[1], [saved[2]])
 
 
+def test_a_module_can_be_imported_first(kiln, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("modules")
+    (folder / "announcing.py").write_text("print('imported')")
+    monkeypatch.syspath_prepend(folder)
+    assert kiln("run m.kiln x.npy ids.npy --import announcing").startswith("imported")
+    assert "No module named 'absent'" in kiln("run m.kiln x.npy ids.npy --import absent", 1)
+    assert "absent.so" in kiln("compile m.pt2 out.kiln --custom-torch-ops absent.so", 1)
+    assert "absent.so" in kiln("ops --custom-converters absent.so", 1)
+    assert "does not go with" in kiln("compile m.pt2 out.kiln -d cpu --gpu-id 0", 1)
+
+
 def test_compile_takes_torchtrtcs_command_line(kiln, saved):
     kiln(f"compile m.ts -p f16 out.kiln {RANGE}@f16%NCHW --truncate [(1);(3);(8)]@i64 --device-type cpu --save-engine")
     x, ids = torch.randn(7, 4), torch.arange(7)

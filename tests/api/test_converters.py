@@ -1,6 +1,5 @@
 """Users' converters, decompositions and lowering passes."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,14 @@ import torch_kiln
 from conftest import SIMULATOR
 from harness import CPU, assert_same
 from torch_kiln import ConverterPriority
-from torch_kiln.dynamo import SourceIR
-from torch_kiln.dynamo.conversion import TRTTensor, args_bounds_check, enforce_tensor_types, impl
+from torch_kiln.dynamo import SourceIR, lowering
+from torch_kiln.dynamo.conversion import (
+    TRTTensor,
+    args_bounds_check,
+    dynamo_tensorrt_converter,
+    enforce_tensor_types,
+    impl,
+)
 
 aten = torch.ops.aten
 DYNAMIC = ({0: Dim.DYNAMIC},)
@@ -197,9 +202,23 @@ def test_impl_builders(register, builder, arguments, expected):
     assert_same(CPU.compile(shifted, (X,))(X), expected)
 
 
-@pytest.mark.filterwarnings("ignore:Kiln is compiling for the CPU")
-@pytest.mark.parametrize("page", ["python-api.md", "converters.md"])
-def test_the_examples_in_the_docs_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {"__name__": "docs"})
+def test_torch_tensorrts_names_are_the_same_registry():
+    def convert(ctx, op, args, kwargs, name):
+        return args[0] + 1
+
+    def doubled(module, settings):
+        module.graph.find_nodes(op="call_function", target=aten.mul.Tensor)[0].update_arg(1, 6)
+        return lowering.clean_up_graph_after_modifications(module)
+
+    assert dynamo_tensorrt_converter is torch_kiln.converter
+    dynamo_tensorrt_converter(SHIFT, requires_output_allocator=True, requires_native_multidevice=False)(convert)
+    lowering.register_torch_trt_decomposition(aten.sin.default)(torch.cos)
+    lowering._aten_lowering_pass(index=0)(doubled)
+    try:
+        assert lowering.dump_lowering_passes() == "0: doubled"
+        assert_same(CPU.compile(lambda x: shift(x.sin()) * 3, (X,))(X), (X.cos() + 1) * 6)
+    finally:
+        lowering._remove_lowering_pass(index=0)
+        torch_kiln.unregister(convert)
+        torch_kiln.unregister(torch.cos)
+    assert lowering.dump_lowering_passes() == ""

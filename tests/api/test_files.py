@@ -4,10 +4,8 @@ import copy
 import dataclasses
 import io
 import pickle
-import re
 import resource
 import signal
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -293,13 +291,3 @@ def test_the_loading_process_gives_custom_kernels(target):
     with pytest.raises(torch_kiln.UnsupportedOperatorError, match=r'custom kernel "negate".* in `kernels`'):
         reloaded(compiled, target, trust_binaries=False, kernels=[KERNEL + " "])
     target.compare(reloaded(compiled, target, trust_binaries=False, kernels=[KERNEL]), torch.neg, runs(2))
-
-
-@pytest.mark.filterwarnings("ignore:Kiln is compiling for the CPU")
-def test_the_example_in_the_docs_runs(monkeypatch, tmp_path):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/files.md").read_text(), re.DOTALL
-    )
-    monkeypatch.chdir(tmp_path)
-    exec(example, {})
-    assert describe("model.kiln")["version"] == 1

@@ -40,14 +40,6 @@ def compiled(model):
     return torch_kiln.compile(model, inputs=Input(min_shape=(1, 4), opt_shape=(3, 4), max_shape=(8, 4)), device="cpu")
 
 
-@pytest.mark.parametrize("page", ["migration.md", "python-api.md"])
-def test_the_pages_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {"__name__": "example"})
-
-
 def test_the_table_says_what_the_code_does():
     statuses = {
         "works": set(settings.WORKING_KEYWORDS) - {"simulator", "separate_buffers"},

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import io
 
 import pytest
@@ -40,6 +41,9 @@ MISTAKES = [
         InputError,
         "weight is on the meta",
     ),
+    (lambda _: torch_kiln.compile(abs, [X], torch_executed_modules=[nn.ReLU()]), TypeError, "paths and classes"),
+    (lambda _: CPU.compile(lambda x: x + 1, (X,), custom_engine_cache="cache"), TypeError, "use engine_cache_dir"),
+    (lambda c: saved(c, extra_files={"count": 3}), TypeError, "'count' to a value of type int"),
     (lambda c: make_fx(c)(X), UnsupportedOperatorError, "cannot be traced again"),
     (lambda c: torch_kiln.compile(nn.Sequential(c), [X]), UnsupportedOperatorError, "cannot be traced again"),
     (lambda c: torch_kiln.save("m.kiln", c), TypeError, "a path or an open file, and got a CompiledModule"),
@@ -64,6 +68,21 @@ def test_the_ways_to_trace_a_compiled_module_that_errors_advise(compiled, model)
     exported = torch.export.export(nn.Sequential(torch_kiln.dynamo.export(compiled).module(), nn.ReLU()), (X,))
     assert_same(exported.module()(x), model(x).relu())
     assert_same(torch.compile(nn.Sequential(compiled, nn.ReLU()), backend="eager")(x), model(x).relu())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.compile")
+def test_what_is_put_around_torch_compile_is_kept(model):
+    inner = torch.compile(lambda x: x + 1)
+    outer = functools.wraps(inner)(lambda x: inner(x) * 2)
+    hooked = torch.compile(model)
+    hooked.register_forward_hook(lambda module, args, result: -result)
+    for given, expected in (
+        (inner, X + 1),
+        (outer, (X + 1) * 2),
+        (torch.compile(model), model(X)),
+        (hooked, -model(X)),
+    ):
+        assert_same(torch_kiln.compile(given, inputs=[X], device="cpu")(X), expected)
 
 
 def test_a_named_tuple_must_have_the_same_fields():

@@ -1,16 +1,18 @@
 """What a model keeps in Python, and what a caller changes through nn.Module's own means."""
 
+import copy
+import functools
 import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import torch_kiln
 from harness import CPU, assert_same
-
-pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
 
 
 class Remembering(nn.Module):
@@ -80,6 +82,19 @@ def test_an_attribute_that_changes_no_later_result_is_fine(step, is_buffer):
     CPU.compare(compiled, twin, [(torch.randn(3),), (torch.randn(3),)])
 
 
+def test_randomness_that_a_trace_would_lose_is_refused_where_it_matters():
+    def compile_function(function):
+        return torch_kiln.compile(function, inputs=[torch.ones(3)], device="cpu")
+
+    for draw in (random.random, np.random.rand):
+        with pytest.raises(torch_kiln.UnsupportedOperatorError, match=r"the state of (numpy\.)?random"):
+            compile_function(lambda x, draw=draw: x * draw())
+        # As LayerDrop does in evaluation.
+        assert compile_function(lambda x, draw=draw: x * (2 if draw() < 1 else 0))(torch.ones(3)).sum() == 6
+    with pytest.raises(torch_kiln.UnsupportedOperatorError, match=r"calls torch\.manual_seed"):
+        compile_function(lambda x: (torch.manual_seed(0), x + torch.rand(3))[1])
+
+
 def test_a_change_to_the_callers_container_must_be_returned():
     def step(state):
         state["sum"] = state["sum"] + 1
@@ -129,6 +144,17 @@ def test_load_state_dict_reaches_the_engines(how):
     CPU.compare(outer, other, [(x,), (x,)])
 
 
+def test_the_state_dict_holds_the_weights():
+    x, model = torch.randn(3), Wrapped()
+    first, second = CPU.check(model, (x,)), CPU.compile(Wrapped(), (x,))
+    assert_same(dict(sorted(first.state_dict().items())), dict(sorted(model.state_dict().items())))
+    first.state_dict()["module.bias"].zero_()
+    second.load_state_dict(first.state_dict())
+    CPU.compare(second, model, [(x,)])
+    with pytest.raises(RuntimeError, match=r'Missing key.*"module.weight"'):
+        second.load_state_dict({"module.total": x})
+
+
 def test_an_exported_program_follows_its_state_dict():
     x, models = torch.randn(2, 3), [nn.Linear(3, 3) for _ in range(2)]
     first, second = (torch_kiln.dynamo.export(CPU.compile(model, (x,))).module() for model in models)
@@ -137,9 +163,40 @@ def test_an_exported_program_follows_its_state_dict():
     CPU.compare(first, models[1], [(x,)])
 
 
-def test_a_method_is_refitted_under_its_modules_names():
+AROUND = [
+    lambda module: module.forward,
+    lambda module: lambda x: module(x),  # noqa: PLW0108
+    lambda module: torch.no_grad()(lambda x: module(x)),  # noqa: PLW0108
+    lambda module: functools.partial(lambda inner, x: inner(x), module),
+]
+
+
+@pytest.mark.parametrize("around", AROUND)
+def test_the_state_of_a_functions_module_is_seen(around):
+    module, twin = (Remembering(accumulate, torch.zeros(3), is_buffer=True) for _ in range(2))
+    compiled = torch_kiln.compile(around(module), inputs=[torch.randn(3)], device="cpu")
+    CPU.compare(compiled, twin, [(torch.randn(3),), (torch.randn(3),)])
+    assert_same(module.memory, twin.memory)
+
+
+def test_a_functions_submodule_goes_by_its_path():
+    model = nn.Sequential(nn.Tanh(), nn.ReLU())
+    compiled = torch_kiln.compile(lambda x: model(x) + 1, [torch.ones(3)], device="cpu", torch_executed_modules=["0"])
+    assert compiled.describe()["fallback"] == ["aten.tanh.default"]
+
+
+def test_what_a_caller_adds_to_a_compiled_module_is_copied():
+    compiled = CPU.compile(Wrapped(), (torch.randn(3),))
+    compiled.head, compiled.mean, compiled.labels = nn.Linear(3, 2), nn.Buffer(torch.randn(3)), ["a", "b"]
+    other = copy.deepcopy(compiled)
+    assert_same(dict(sorted(other.state_dict().items())), dict(sorted(compiled.state_dict().items())))
+    assert other.labels == ["a", "b"]
+
+
+@pytest.mark.parametrize("around", AROUND)
+def test_a_function_is_refitted_under_its_modules_names(around):
     x, old, new = torch.randn(2, 3), nn.Linear(3, 3), nn.Linear(3, 3)
-    compiled = torch_kiln.compile(old.forward, inputs=[x], device="cpu")
+    compiled = torch_kiln.compile(around(old), inputs=[x], device="cpu")
     CPU.compare(torch_kiln.refit_module_weights(compiled, new), new, [(x,)])
 
 

@@ -190,10 +190,11 @@ def test_the_page_of_a_model_and_of_its_file(target, tmp_path):
     )
     torch_kiln.save(compiled, tmp_path / "m.kiln")
     for module in (compiled, torch_kiln.load(tmp_path / "m.kiln", **target.settings)):
-        torch_kiln.explain(module, tmp_path / "m.html", title="</title><script>")
+        torch_kiln.explain(module, tmp_path / "m.html", title="</title><script>\u202e")
         page = Page((tmp_path / "m.html").read_text())
         for part in (f"linear_1 in {name}.last", "torch_executed_ops", SINE, "float32[1..16, 4]", "namespace kiln"):
             assert part in page.text
+        assert r"</title><script>\u202e" in page.text
         assert page.text.count("not timed") == 1
         assert not {tag for tag, _ in page.tags} & {"script", "img", "link"}
         places = {"#" + attributes["id"] for _, attributes in page.tags if "id" in attributes}

@@ -45,15 +45,19 @@ def through_custom_cache(builds: Sequence[Build]) -> Iterator[None]:
     cache = settings.custom_engine_cache
     if isinstance(cache, DiskEngineCache):
         for build in builds:
-            build.lowering.options.engine_cache_dir = os.fspath(cache.engine_cache_dir)
+            build.lowering.options.engine_cache_dir = str(Path(cache.engine_cache_dir).expanduser())
             build.lowering.options.engine_cache_size = cache.engine_cache_size
     if cache is None or isinstance(cache, DiskEngineCache):
         yield
         return
+    if not all(hasattr(cache, method) for method in ("save", "load")):
+        raise TypeError(
+            f"custom_engine_cache takes a BaseEngineCache, and got {cache!r}: for a folder use engine_cache_dir"
+        )
     graphs = [
         (build.placement.device.type, [_described(node) for node in build.program.graph.nodes]) for build in builds
     ]
-    key = hashlib.sha256(repr(graphs).encode()).hexdigest()
+    key = hashlib.sha256(repr((graphs, settings.disabled_passes)).encode()).hexdigest()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         known = _unpack(cache.load(key) if settings.reuse_cached_engines else None, folder)

@@ -2,18 +2,24 @@
 
 import collections
 import contextlib
+import pickle
+import random
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln._errors import MODEL_REFUSALS, UnsupportedOperatorError
-from torch_kiln._tensors import keeping, keeping_generators, main_device
+from torch_kiln._graph.places import plain_path
+from torch_kiln._tensors import keeping, keeping_generators, main_device, seeded
 from torch_kiln._tolerance import Tolerance
 
 _MODULES_OWN = vars(torch.nn.Module()).keys()
 _MUTABLE = (dict, list, set, collections.deque)
+_UNLIKELY_SEED = 0x6B696C6E
 _MISSING = object()
 
 
@@ -37,7 +43,7 @@ class Snapshot:
         """Those of the module and of its submodules, buffers included."""
         snapshot = cls()
         for path, each in module.named_modules():
-            prefix = f"{path}." if path else ""
+            prefix = f"{plain_path(path)}." if plain_path(path) else ""
             # TorchScript has tables of its own.
             for table in () if isinstance(each, torch.jit.ScriptModule) else (vars(each), each._buffers):
                 snapshot._saved[id(table)] = (table, dict(table), prefix.__add__)
@@ -80,6 +86,8 @@ def noting_changed_attributes(module: torch.nn.Module) -> Iterator[list[str]]:
     changed: list[str] = []
     during: list[Snapshot] = []  # Export has stand-ins in the model by then.
 
+    generators = _generator_states()
+
     def compare(*_: Any) -> None:
         buffers = {id(each._buffers) for each in module.modules()}
         changed[:] = [
@@ -87,16 +95,25 @@ def noting_changed_attributes(module: torch.nn.Module) -> Iterator[list[str]]:
             for container, name, old, _ in during[-1].changes()
             if not (id(container) in buffers and isinstance(old, torch.Tensor))
         ]
+        changed.extend(f"the state of {name}" for name, now in _generator_states().items() if now != generators[name])
 
     before = Snapshot.of_attributes(module)
     try:
         with (
             module.register_forward_pre_hook(lambda *_: during.append(Snapshot.of_attributes(module)), prepend=True),
             module.register_forward_hook(compare),
+            warnings.catch_warnings(),
         ):
+            # Export's warning does not know whether the change matters.
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             yield changed
     finally:
         before.restore()
+
+
+def _generator_states() -> dict[str, Any]:
+    """A number from one of these would become a constant."""
+    return {"random": random.getstate(), "numpy.random": pickle.dumps(np.random.get_state(legacy=False))}
 
 
 def refuse_carried_state(
@@ -127,8 +144,8 @@ def refuse_carried_state(
     if first is not None and not _agree(first, second):
         raise UnsupportedOperatorError(
             f"the model carries {', '.join(changed)} from one call to the next, and a compiled module carries only "
-            "buffers. Keep that in a tensor from register_buffer, or pass it in and return it, or use "
-            'torch.compile(model, backend="kiln").'
+            "buffers. Keep state in a tensor from register_buffer, or pass it in and return it. Draw random numbers "
+            'with PyTorch. Or use torch.compile(model, backend="kiln").'
         )
 
 
@@ -163,3 +180,10 @@ def refusing_changed_arguments(module: torch.nn.Module) -> Iterator[None]:
         module.register_forward_hook(compare),
     ):
         yield
+
+
+@contextlib.contextmanager
+def noting_a_new_seed() -> Iterator[Callable[[], bool]]:
+    """Around a trace, which leaves out `torch.manual_seed`. It gives a function that says if the model called that."""
+    with seeded(_UNLIKELY_SEED):
+        yield lambda: torch.initial_seed() != _UNLIKELY_SEED

@@ -13,8 +13,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torch_kiln._capture.assumptions import without_assumptions
-from torch_kiln._capture.attributes import noting_changed_attributes, refuse_carried_state, refusing_changed_arguments
+from torch_kiln._capture.attributes import (
+    noting_a_new_seed,
+    noting_changed_attributes,
+    refuse_carried_state,
+    refusing_changed_arguments,
+)
 from torch_kiln._capture.caches import refusing_changed_caches, register_caches
+from torch_kiln._capture.functions import Function, as_module
 from torch_kiln._capture.program import Program, from_exported
 from torch_kiln._capture.shape_rules import exact_shape_rules
 from torch_kiln._capture.torchscript import from_torchscript
@@ -37,20 +43,6 @@ class Dimension:
     usual: int
     high: int
     name: str | None = None  # Dimensions of one name have one size.
-
-
-class _Function(torch.nn.Module):
-    """Export takes only modules, and reads the names of the arguments from `forward`."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.owner = getattr(function, "__self__", None)  # A module's method uses the module's parameters.
-        self._function = function
-        if inspect.isfunction(function) or inspect.ismethod(function):
-            self.forward = function  # type: ignore[method-assign]
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
 
 
 def gather_inputs(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> tuple[Any, Any]:
@@ -94,11 +86,7 @@ class Tracer:
     """A module, with an example or an `Input` for each of its tensors."""
 
     def __init__(self, model: Callable[..., Any], inputs: tuple[Any, Any], device: torch.device | None = None) -> None:
-        model = getattr(model, "_orig_mod", model)
-        if not callable(model) or isinstance(model, type):
-            what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-            raise TypeError(f"Kiln compiles an nn.Module, a function or an ExportedProgram, not {what}")
-        self.module = model if isinstance(model, torch.nn.Module) else _Function(inspect.unwrap(model, stop=_is_eager))
+        self.module = as_module(model)
         refuse_distributed(self.module.parameters())
         register_caches()
         self._leaves, self._structure = pytree.tree_flatten(inputs)
@@ -143,6 +131,7 @@ class Tracer:
             without_assumptions(),
             exact_shape_rules(),
             _naming_branches_on_data(),
+            noting_a_new_seed() as is_seeded,
             noting_changed_attributes(self.module) as changed,
             _writing_assigned_buffers(self.module),
             refusing_changed_arguments(self.module),
@@ -151,6 +140,10 @@ class Tracer:
         ):
             exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=shapes if ranges else None)  # type: ignore[arg-type]
             _guard_squeezes(exported)
+            if is_seeded() and any(map(graphs.is_random, _nodes_of(exported))):
+                raise UnsupportedOperatorError(
+                    "the model calls torch.manual_seed, which a compiled module would not: call it before the model"
+                )
         if changed and not self._has_checked_attributes:
             self._has_checked_attributes = True
             examples = lambda: self._structure.unflatten(self._examples(sizes))  # noqa: E731
@@ -161,8 +154,8 @@ class Tracer:
         """The export, whose keyword arguments may also be passed by position where `forward` allows it."""
         program = from_exported(self.export(sizes))
         tune_for(program, self.dimensions)
-        for source in program.inputs() if isinstance(self.module, _Function) else ():
-            source.name = source.name.removeprefix("owner.")  # A refit goes by the names that the owner has.
+        for source in program.inputs() if isinstance(self.module, Function) else ():
+            source.name = source.name.removeprefix("_owner.")  # A refit goes by the names that the owner has.
         for each in self.dimensions:
             # In a program a lower bound of 2 may be export's own assumption. Here it is the user's.
             if (symbol := expression_of(size_at(program, each))) in program.sizes.ranges:
@@ -235,17 +228,18 @@ def _naming_branches_on_data() -> Iterator[None]:
         ) from error
 
 
-def _is_eager(function: Callable[..., Any]) -> bool:
-    return not hasattr(function, "_torchdynamo_orig_callable")
-
-
 def _guard_squeezes(exported: ExportedProgram) -> None:
     """Export takes a symbolic size not to be 1 where that decides a rank, and leaves no guard of its own."""
+    for node in _nodes_of(exported):
+        if graphs.operator_name(node.target).split(".")[:2] in (["aten", "squeeze"], ["aten", "squeeze_"]):
+            shape = graphs.value_of(node.args[0]).shape
+            axes = graphs.arguments_of(node).get("dim", range(len(shape)))
+            for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
+                if isinstance(shape[axis], torch.SymInt) and shape[axis].node.has_hint():
+                    bool(shape[axis] != 1)
+
+
+def _nodes_of(exported: ExportedProgram) -> Iterator[Any]:
+    """Those of its subgraphs too."""
     for module in exported.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            if graphs.operator_name(node.target).split(".")[:2] in (["aten", "squeeze"], ["aten", "squeeze_"]):
-                shape = graphs.value_of(node.args[0]).shape
-                axes = graphs.arguments_of(node).get("dim", range(len(shape)))
-                for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
-                    if isinstance(shape[axis], torch.SymInt) and shape[axis].node.has_hint():
-                        bool(shape[axis] != 1)
+        yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()

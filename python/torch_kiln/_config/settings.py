@@ -93,8 +93,20 @@ class CompilationSettings:
 WORKING_KEYWORDS = [*(field.name for field in dataclasses.fields(CompilationSettings)), *ENGINE_KEYWORDS]
 ALL_KEYWORDS = [*WORKING_KEYWORDS, *ACCEPTED, *REFUSED, *RENAMED]
 
+
+def _checked_modules(entries: Collection[Any]) -> Collection[Any]:
+    for entry in entries:
+        if not isinstance(entry, str | type):
+            raise TypeError(
+                f"torch_executed_modules takes paths and classes, not an instance of {type(entry).__name__}"
+            )
+    return entries
+
+
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "device": torch_device,
+    "engine_cache_dir": os.path.expanduser,
+    "torch_executed_modules": _checked_modules,
     "disabled_passes": checked_disabled_passes,
     "enabled_precisions": lambda types: tuple(map(torch_dtype, types)),
     "autocast_low_precision_type": torch_dtype,

@@ -55,6 +55,11 @@ def save(
     refuse_unsuited(file_path, output_format)
     if output_format not in _FORMAT_OF_SUFFIX.values():
         raise InputError(f"output_format is kiln, exported_program or torchscript, and cannot be {output_format!r}")
+    for name, extra in (extra_files or {}).items():
+        if not isinstance(name, str) or not isinstance(extra, str | bytes | bytearray):
+            raise TypeError(
+                f"extra_files maps names to text or bytes, not {name!r} to a value of type {type(extra).__name__}"
+            )
     strips = _strips(module) if strip_weights is None else strip_weights
     if isinstance(module, ExportedProgram):
         if output_format != "exported_program":

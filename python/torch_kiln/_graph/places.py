@@ -33,8 +33,8 @@ def module_path(node: Node) -> str:
 
 
 def plain_path(path: str) -> str:
-    """Dynamo writes the module `layers.0` as `L['self'].layers.0`."""
-    return re.sub(r"^[LG]\['\w+'\]\.?", "", path)
+    """Dynamo writes the module `layers.0` as `L['self'].layers.0`, and the trace of a function as `_owner.layers.0`."""
+    return re.sub(r"^([LG]\['\w+'\]|_owner\b)\.?", "", path)
 
 
 def place_of(node: Node) -> str:

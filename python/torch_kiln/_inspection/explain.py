@@ -18,7 +18,7 @@ from torch_kiln._inspection.measure import call_seconds
 from torch_kiln._inspection.samples import shape_of, type_of, usual
 from torch_kiln._inspection.verify import example_leaves
 from torch_kiln._module import CompiledModule, model_of
-from torch_kiln._names import kind_of
+from torch_kiln._names import kind_of, printable
 from torch_kiln._running.model import EngineStep, FallbackStep
 from torch_kiln._tensors import keeping, keeping_generators, resized
 
@@ -78,7 +78,9 @@ def explain(
     steps = [step for stage in stages for step in stage.get("steps", ())]
     description = compiled.describe()
     template = resources.files(__package__).joinpath("explain.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_visible, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
     page = environment.from_string(template).render(
         title=title,
         machine=torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "CPU",
@@ -94,6 +96,11 @@ def explain(
     if file is not None:
         _core.write_file(os.fsencode(file), page.encode(errors="replace"))
     return page
+
+
+def _visible(value: Any) -> Any:
+    """A control character in a name could hide or reverse the text after it."""
+    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
 
 
 def _usual_arguments(compiled: CompiledModule, inputs: Any, kwarg_inputs: Any) -> Any:

@@ -54,6 +54,7 @@ def converter(
     priority: ConverterPriority = ConverterPriority.STANDARD,
     supports_dynamic_shapes: bool = False,
     requires_output_allocator: bool = False,  # noqa: ARG001
+    requires_native_multidevice: bool = False,  # noqa: ARG001
 ) -> Callable[[Function], Function]:
     """Registers `function(ctx, target, args, kwargs, name)` for one overload, or for all of an operator's."""
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import torch
 
 import torch_kiln
+from torch_kiln._names import printable
 from torch_kiln.command import _bench, _compile, _inspect, _run
-from torch_kiln.command.text import printable
 
 _SIGNALLED = 128
 

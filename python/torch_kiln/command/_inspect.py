@@ -13,10 +13,11 @@ from torch_kiln._inspection.explain import explain
 from torch_kiln._inspection.samples import type_of
 from torch_kiln._lowering.converters import load_converters
 from torch_kiln._lowering.selection import registry_name
+from torch_kiln._names import printable
 from torch_kiln.command import _flags as flags
 from torch_kiln.command._models import declare_inputs, example_arguments, input_paths, open_source
 from torch_kiln.command._tensor_files import check_destinations
-from torch_kiln.command.text import printable, table
+from torch_kiln.command.text import table
 
 
 def declare_inspect(parser: argparse.ArgumentParser) -> None:

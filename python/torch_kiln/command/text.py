@@ -1,9 +1,6 @@
 """Text for a terminal."""
 
-
-def printable(text: str) -> str:
-    """Escapes control characters, which a name from a file may hold."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+from torch_kiln._names import printable
 
 
 def table(rows: list[list[str]]) -> str:
