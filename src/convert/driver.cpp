@@ -81,9 +81,11 @@ void Driver::apply(const Converter& converter, int node) {
       .node = source,
       .value_of = [&](aten::TensorRef tensor) { return value_of(tensor); },
       .inner_network = [&](const aten::Graph& graph, const auto& types) { return inner_network(graph, types); },
-      .inline_graph = [&](const aten::Graph& graph, const auto& inputs) { return inline_graph(net_, graph, inputs); },
+      .inline_graph = [&](const aten::Graph& graph,
+                          const auto& inputs) { return inline_graph(net_, graph, inputs, depth_); },
       .meta_of = [&](aten::TensorRef tensor) { return meta_of(graph_, tensor); },
-      .on_gpu = options_.device.kind == Device::Kind::Cuda || !options_.simulator.empty()};
+      .on_gpu = options_.device.kind == Device::Kind::Cuda || !options_.simulator.empty(),
+      .depth = depth_};
   net_.set_origin(source.origin);
   try {
     std::vector<Value> results = converter.convert(conversion);
@@ -104,9 +106,9 @@ void Driver::apply(const Converter& converter, int node) {
   }
 }
 
-std::vector<Value> Driver::inline_graph(Builder& net, const aten::Graph& graph,
-                                        const std::vector<Value>& inputs) const {
-  Driver inner(net, graph, options_);
+std::vector<Value> Driver::inline_graph(Builder& net, const aten::Graph& graph, const std::vector<Value>& inputs,
+                                        int depth) const {
+  Driver inner(net, graph, options_, depth);
   for (size_t i = 0; i < inputs.size(); ++i) inner.define({graph.inputs.at(i)}, inputs[i]);
   for (int node = 0; node < std::ssize(graph.nodes); ++node) {
     if (!is_placeholder(graph.nodes[node])) inner.convert(node);
@@ -130,7 +132,7 @@ std::shared_ptr<const Network> Driver::inner_network(const aten::Graph& graph,
     const Value value = inner.input({placeholder.origin->node, types.at(inner.network().inputs.size())});
     inputs.back() = inner.broadcast(value, expected->type.shape);
   }
-  for (const Value output : inline_graph(inner, graph, inputs)) {
+  for (const Value output : inline_graph(inner, graph, inputs, depth_ + 1)) {
     if (output == nullptr) fail(Fault::Unsupported, "a subgraph returns something other than a tensor");
     inner.output(text("result {}", inner.network().outputs.size()), output);
   }

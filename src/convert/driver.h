@@ -10,8 +10,8 @@ namespace kiln {
 
 class Driver {
  public:
-  Driver(Builder& net, const aten::Graph& graph, const Options& options)
-      : net_(net), graph_(graph), options_(options) {}
+  Driver(Builder& net, const aten::Graph& graph, const Options& options, int depth = 0)
+      : net_(net), graph_(graph), options_(options), depth_(depth) {}
 
   void define(aten::TensorRef tensor, Value value) { values_[tensor] = value; }
   Value value_of(aten::TensorRef tensor) const;
@@ -25,12 +25,14 @@ class Driver {
   std::string objection(const Converter& converter, int node) const;
   std::string rehearse(const Converter& converter, int node) const;
   void apply(const Converter& converter, int node);
-  std::vector<Value> inline_graph(Builder& net, const aten::Graph& graph, const std::vector<Value>& inputs) const;
+  std::vector<Value> inline_graph(Builder& net, const aten::Graph& graph, const std::vector<Value>& inputs,
+                                  int depth) const;
   std::shared_ptr<const Network> inner_network(const aten::Graph& graph, const std::vector<TensorType>& types) const;
 
   Builder& net_;
   const aten::Graph& graph_;
   const Options& options_;
+  int depth_;
   std::map<aten::TensorRef, Value> values_;
 };
 

@@ -21,6 +21,7 @@ struct Conversion {
   // What export recorded about a tensor among the node's arguments.
   std::function<aten::TensorMeta(aten::TensorRef)> meta_of;
   bool on_gpu = false;
+  int depth = 0;  // How many branches and loops lie around the node.
 };
 
 enum class Priority : uint8_t { Standard, High };

@@ -127,3 +127,13 @@ def test_counts_that_cannot_be_met_raise(target, function, message):
     compiled = target.check(function, (torch.randn(2), T([1, 2])))
     with pytest.raises(torch_kiln.IndexOutOfRangeError, match=message):
         compiled(*target.place((torch.randn(2), T([-1, 3]))))
+
+
+def test_a_count_inside_a_branch_is_not_the_one_around_it(target):
+    def model(x, outer, many, inner, few):
+        before = x.index_put((outer,), many)
+        chosen = torch.cond(x[0] == 0, lambda x, mask, v: x.index_put((mask,), v), lambda x, *_: x * 2, (x, inner, few))
+        return before, chosen.index_put((outer,), many)
+
+    places = torch.arange(6)
+    target.check(model, (torch.zeros(6), places < 4, torch.arange(1.0, 5), places >= 4, torch.tensor([10.0, 20])))

@@ -226,3 +226,14 @@ def test_a_size_that_an_integer_type_cannot_hold():
     compiled = CPU.check(model, (x[:5],), (x[:127],), dynamic_shapes=({0: D},))
     with pytest.raises(torch_kiln.InputError, match=r"int8 cannot hold.*128"):
         compiled(x)
+
+
+def test_a_transposed_convolution_that_is_cropped_to_nothing(target):
+    def model(x, weight):
+        return F.conv_transpose2d(x, weight, padding=1, groups=16)
+
+    def reference(x, weight):
+        return F.conv_transpose2d(x, weight, groups=16)[..., 1:-1, 1:-1]
+
+    runs = [(torch.randn(2, 16, 24, width), torch.randn(16, 1, 2, 2)) for width in (5, 1)]
+    target.compare(target.compile(model, runs[0], dynamic_shapes=({3: D}, None)), reference, runs)

@@ -212,7 +212,9 @@ Sym Call::read_size(Tensor scalar) const {
     if (effect->is<op::ReadSize>() && effect->operands[0] == value) return effect->as<op::ReadSize>()->symbol;
   }
   const auto fresh = std::ranges::find_if(node.new_sizes, [&](Sym size) { return !is_read(net.network(), size); });
-  const std::string name = text("{}_count{}", node.origin ? node.origin->node : "", effects.size());
+  // A size is known by its name, and a subgraph's nodes may have the names of those around it.
+  const std::string name =
+      text("{}_count{}{}", node.origin ? node.origin->node : "", effects.size(), std::string(conversion.depth, '\''));
   const Sym symbol = fresh != node.new_sizes.end() ? *fresh : Sym::size(name, {.lo = 0}, 64);
   net.read_size(value, symbol);
   return symbol;

@@ -50,7 +50,8 @@ Tensor transposed(const Call& c, Tensor x, Tensor weight, Tensor bias) {
     filters.push_back(ceil_div(ceil_div(span + max(extra[i] - padding[i], 0), stride[i]) - 1, window.dilation[i]) + 1);
     reach.push_back((filters.back() - 1) * window.dilation[i]);
     result.push_back((x.size(i + 2) - 1) * stride[i] + span - 2 * padding[i] + extra[i]);
-    c.require(result.back() > 0 & x.size(i + 2) > 0, text("the output's size {} must be positive", result.back()));
+    c.require(x.size(i + 2) > 0, "the input's spatial dimensions must not be empty");
+    c.require(result.back() >= 0, text("the output's size {} must not be negative", result.back()));
   }
 
   const auto offset = [&](const Coordinates& at, int i) {
