@@ -3,11 +3,16 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
 #include "optimize/optimize.h"
-#include "schedule/teams.h"
+
 #include "support/containers.h"
 
 namespace kiln {
 namespace {
+
+template <class Work>
+bool is_a(const std::vector<std::vector<Task>>& launches, size_t step) {
+  return step < launches.size() && std::holds_alternative<Work>(launches[step][0].work);
+}
 
 std::shared_ptr<plan::Plan> generate_inner(const Network& network, Target target) {
   target.tunes = false;
@@ -53,12 +58,8 @@ plan::Step emit_opaque(PlanWriter& writer, const Task& task, const Opaque& call)
 
 plan::Plan generate(const Network& network, Target target) {
   target.tunes &= !network.runs_once;
-  Schedule scheduled = schedule(network, target);
-  auto& launches = scheduled.launches;
-  const bool dependent_launch = target.architecture >= 90;
-  const std::vector<bool> beside =
-      dependent_launch && !network.runs_once ? form_teams(scheduled) : std::vector<bool>(launches.size());
-  std::vector<size_t> last_use(scheduled.buffers.size());
+  auto [buffers, launches, beside] = schedule(network, target);
+  std::vector<size_t> last_use(buffers.size());
   size_t last_check = SIZE_MAX;
   for (size_t step = 0; step < launches.size(); ++step) {
     for (const Task& task : launches[step]) {
@@ -67,10 +68,11 @@ plan::Plan generate(const Network& network, Target target) {
     }
   }
 
-  PlanWriter writer(target, scheduled.buffers);
+  PlanWriter writer(target, buffers);
   for (size_t step = 0; step < launches.size(); ++step) {
     const std::vector<Task>& tasks = launches[step];
-    writer.start_step(beside[step]);
+    const bool ends_team = step + 1 == launches.size() || !beside[step + 1];
+    writer.start_step(beside[step], ends_team && is_a<Loops>(launches, step) && is_a<Product>(launches, step + 1));
     for (const Task& task : tasks) {
       for (const int buffer : task.writes) writer.allocate(buffer);
       for (const Value check : task.checks) writer.check_number(check);
@@ -85,7 +87,6 @@ plan::Plan generate(const Network& network, Target target) {
         if (last_use[slot.buffer] == step) writer.release(slot.buffer);
       }
     }
-    const bool ends_team = step + 1 == launches.size() || !beside[step + 1];
     if (target.is_cuda() && step >= last_check && ends_team) {
       last_check = SIZE_MAX;
       writer.start_step(false);
@@ -95,7 +96,7 @@ plan::Plan generate(const Network& network, Target target) {
 
   plan::Plan plan = writer.finish();
   plan.device = target.device;
-  plan.dependent_launch = dependent_launch;
+  plan.dependent_launch = target.has_dependent_launch();
   plan.inputs = network.inputs;
   plan.size_inputs = network.size_inputs;
   plan.updated_inputs = mapped(network.updates, std::mem_fn(&Network::Update::input));

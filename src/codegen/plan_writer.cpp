@@ -56,8 +56,9 @@ void PlanWriter::allocate(int buffer) {
 
 void PlanWriter::release(int buffer) { released_.push_back(buffer); }
 
-void PlanWriter::start_step(bool beside) {
+void PlanWriter::start_step(bool beside, bool precedes_product) {
   beside_ = beside;
+  precedes_product_ = precedes_product;
   if (beside) return;
   ++team_;
   for (const int buffer : std::exchange(released_, {})) {

@@ -29,7 +29,9 @@ class PlanWriter {
   void allocate(int buffer);
   void release(int buffer);
   // With `beside`, the step joins the team of those before it, and shares no memory with them.
-  void start_step(bool beside);
+  void start_step(bool beside, bool precedes_product = false);
+  // Whether the step is loops, and a product that waits for them comes next.
+  bool precedes_product() const { return precedes_product_; }
   void finish_step(plan::Step step);
   plan::Plan finish();
 
@@ -42,6 +44,7 @@ class PlanWriter {
   std::vector<int> released_;  // Free once the team has ended.
   int team_ = 0;
   bool beside_ = false;
+  bool precedes_product_ = false;
   std::unordered_map<Value, int> checks_;
   std::unordered_map<std::string, int> kernels_;
   std::unordered_map<int, int> kernels_beside_;

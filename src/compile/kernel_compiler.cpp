@@ -18,11 +18,7 @@ namespace {
 using Alike = std::pair<const std::string, std::vector<plan::Kernel*>>;
 using Job = std::vector<const Alike*>;
 
-// What stands before a generated kernel's own text, which is its last namespace.
-std::string_view library_of(const Alike* alike) {
-  const std::string_view source = alike->second[0]->source;
-  return source.substr(0, source.rfind("\nnamespace kiln {\n"));
-}
+std::string_view library_of(const Alike* alike) { return kiln::library_of(*alike->second[0]); }
 
 // Deals the kernels out in turn, so that the jobs are about as long as each other.
 std::vector<Job> jobs_for(const std::vector<const Alike*>& missing, size_t count) {
@@ -41,6 +37,11 @@ plan::Kernel joined(const Job& job) {
 }
 
 }  // namespace
+
+std::string_view library_of(const plan::Kernel& kernel) {
+  const size_t last_namespace = kernel.source.rfind("\nnamespace kiln {\n");
+  return std::string_view(kernel.source).substr(0, last_namespace == std::string::npos ? 0 : last_namespace + 1);
+}
 
 std::vector<plan::Kernel*> kernels_of(plan::Plan& plan) {
   std::vector<plan::Kernel*> kernels;

@@ -24,6 +24,8 @@ KernelCompiler cpu_compiler();
 // NVRTC, or the simulator that stands in for it. It needs no GPU.
 KernelCompiler cuda_compiler(int architecture, const std::string& simulator = "");
 
+// The text that many kernels share, before a generated kernel's own.
+std::string_view library_of(const plan::Kernel& kernel);
 // Those of the plan and of its inner plans.
 std::vector<plan::Kernel*> kernels_of(plan::Plan& plan);
 // Fills in the missing binaries: each distinct source once, in parallel, through the disk cache.

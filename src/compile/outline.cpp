@@ -5,6 +5,7 @@
 #include <set>
 
 #include "compile/compile.h"
+#include "compile/kernel_compiler.h"
 #include "optimize/optimize.h"
 #include "schedule/schedule.h"
 #include "support/containers.h"
@@ -138,12 +139,10 @@ std::string outline(const Network& network, const plan::Plan& plan, const Option
   }
   Json kernels = Json::object();
   std::set<std::string> libraries;
-  for (const auto& [name, source, binary] : plan.kernels) {
-    // A generated kernel comes last in its source, after the text that many share.
-    const size_t found = source.rfind("\nnamespace kiln {\n");
-    const size_t start = found == std::string::npos ? 0 : found + 1;
-    kernels[name] = source.substr(start);
-    if (start > 0) libraries.insert(source.substr(0, start));
+  for (const plan::Kernel& kernel : plan.kernels) {
+    const std::string_view library = library_of(kernel);
+    kernels[kernel.name] = kernel.source.substr(library.size());
+    if (!library.empty()) libraries.emplace(library);
   }
   const auto slots = mapped(plan.slots, [](const plan::Slot& slot) {
     return Json{{"bytes", slot.bytes.hint()}, {"formula", to_string(slot.bytes)}};

@@ -12,4 +12,7 @@ void elide_copies(std::vector<Task>& tasks, const std::vector<Buffer>& buffers);
 // Moves input checks to the front, and on a GPU gathers independent loops into one launch.
 std::vector<std::vector<Task>> form_launches(std::vector<Task> tasks, const std::vector<Buffer>& buffers, bool merge);
 
+// Moves launches that need nothing from each other together, so that they can run side by side.
+void form_teams(Schedule& schedule);
+
 }  // namespace kiln

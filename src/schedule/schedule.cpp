@@ -10,6 +10,8 @@ Schedule schedule(const Network& network, const Target& target) {
   std::vector<Task> tasks = lower(network, layouts, fuse(network, layouts), result.buffers);
   elide_copies(tasks, result.buffers);
   result.launches = form_launches(std::move(tasks), result.buffers, target.is_cuda() && !network.runs_once);
+  result.beside.resize(result.launches.size());
+  if (target.has_dependent_launch() && !network.runs_once) form_teams(result);
   return result;
 }
 

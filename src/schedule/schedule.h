@@ -99,6 +99,7 @@ struct Schedule {
   std::vector<Buffer> buffers;
   // In order. Tasks that share a launch are independent Loops.
   std::vector<std::vector<Task>> launches;
+  std::vector<bool> beside;  // For each launch, whether it runs beside the one before it.
 };
 
 // The network must be legalized, and outlive the schedule.

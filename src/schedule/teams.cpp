@@ -1,7 +1,7 @@
-#include "schedule/teams.h"
-
 #include <algorithm>
 #include <set>
+
+#include "schedule/passes.h"
 
 #include "support/containers.h"
 
@@ -48,9 +48,8 @@ bool keeps_its_place(const Launch& launch, const std::vector<Buffer>& buffers) {
 
 }  // namespace
 
-std::vector<bool> form_teams(Schedule& schedule) {
-  auto& [buffers, launches] = schedule;
-  std::vector<bool> beside(launches.size());
+void form_teams(Schedule& schedule) {
+  auto& [buffers, launches, beside] = schedule;
   for (size_t first = 0, end = 1; first < launches.size(); first = end++) {
     Footprint before;
     const size_t horizon = std::min(first + 1 + kFarthestMove, launches.size());
@@ -63,7 +62,6 @@ std::vector<bool> form_teams(Schedule& schedule) {
       beside[end++] = true;
     }
   }
-  return beside;
 }
 
 }  // namespace kiln

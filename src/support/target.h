@@ -34,6 +34,8 @@ struct Target {
 
   // Whether kernels may use wgmma, TMA and clusters.
   bool has_hopper() const { return real_gpu && architecture == 90; }
+  // Whether a kernel may start before the one before it has ended.
+  bool has_dependent_launch() const { return architecture >= 90; }
   bool is_cuda() const { return device.kind == Device::Kind::Cuda; }
   bool has_tensor_cores_for(DType type) const { return is_cuda() && (is_half(type) || type == DType::F32); }
 };
