@@ -28,17 +28,19 @@ plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBod
     kernel.library = kSegmentsLibrary;
     kernel.resident_blocks = 4;
   }
+  if (writer.precedes_product() && writer.target().has_dependent_launch() && kernel.kind == "loops")
+    kernel.body = text("  release_next_kernel_early({});\n", writer.target().processors);
   const auto launch = [&](Sym blocks, std::vector<plan::Argument> arguments) {
     plan::KernelLaunch result = make_launch(writer, kernel, blocks, std::move(arguments));
     result.shared_bytes = std::ranges::max(parts, {}, &LoopBody::shared_bytes).shared_bytes;
     return result;
   };
   if (parts.size() == 1) {
-    kernel.body = "  part0(args, blockIdx.x);\n";
+    kernel.body += "  part0(args, blockIdx.x);\n";
     return launch(parts[0].blocks, parts[0].arguments);
   }
 
-  kernel.body = text("  const Part part = find_part<{}>(args);\n", parts.size());
+  kernel.body += text("  const Part part = find_part<{}>(args);\n", parts.size());
   std::vector<plan::Argument> arguments(parts.size());
   Sym blocks = 0;
   size_t position = 0;

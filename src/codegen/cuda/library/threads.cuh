@@ -18,8 +18,12 @@ KILN_INLINE void start_beside_previous_kernel() {
 #ifndef KILN_RUNS_BESIDE
 #define KILN_RUNS_BESIDE false
 #endif
-// Every thread calls this before it touches anything but weights. So once a kernel starts, all but the one before it
-// have ended, or run beside that one.
+// A small kernel is soon over, so the one after it needs a head start to load its weights. That one must then wait.
+KILN_INLINE void release_next_kernel_early(unsigned most_blocks) {
+  if (gridDim.x <= most_blocks) release_next_kernel();
+}
+// Every thread calls this before it touches anything but weights. So once a kernel that runs beside another starts, all
+// before their team have ended.
 KILN_INLINE void wait_for_previous_kernel() {
   if (KILN_RUNS_BESIDE) return start_beside_previous_kernel();
   await_previous_kernel();
