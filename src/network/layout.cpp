@@ -46,6 +46,11 @@ Order Layouts::order(Value value) {
   return entries_[value->id].order;
 }
 
+void Layouts::change_order(Value value, Order order) {
+  this->order(network_.nodes.back().get());
+  entries_[value->id].order = std::move(order);
+}
+
 Sym Layouts::offset(Value value, const Coordinates& at) {
   const Value storage = storage_of(value);
   if (storage == value) return dense_offset(at, value->shape, order(value));

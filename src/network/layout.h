@@ -13,6 +13,8 @@ class Layouts {
   explicit Layouts(const Network& network) : network_(network) {}
 
   Order order(Value value);
+  // For a value that no template reads. The orders of the others stay.
+  void change_order(Value value, Order order);
   // Where an element lies in the storage of `storage_of(value)`.
   Sym offset(Value value, const Coordinates& at);
 

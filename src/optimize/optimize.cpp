@@ -30,6 +30,7 @@ constexpr Pass kPasses[] = {
     {"multiply_codes", multiply_codes},
     {"fold_into_convolutions", for_any_target<fold_into_convolutions>},
     {"shorten_sorts", for_any_target<shorten_sorts>},
+    {"split_statistics", split_statistics},
     {"expand_composites", expand_composites, Legalizes},
     {"split_long_rows", split_long_rows, Fits},
     // From here on each operand of a template is a plain view of something that can be stored.

@@ -24,6 +24,8 @@ Network multiply_codes(const Network& network, const Target& target);
 Network shorten_sorts(const Network& network);
 // Replaces composites that the target has no better kernel for by their plain twins.
 Network expand_composites(const Network& network, const Target& target);
+// Finds a mean and a variance over pixels that lie far apart in one pass, along memory.
+Network split_statistics(const Network& network, const Target& target);
 // Turns a long reduction of few rows into two levels, so that it fills the machine.
 Network split_long_rows(const Network& network, const Target& target);
 // Pads and copies the operands of products, convolutions and attention into the layouts that their kernels read.
@@ -40,6 +42,10 @@ bool varies_along(Value x, int axis);
 Value without_repeats(Builder& net, Value x, int axes);
 // With one row or one column a product is bound by memory, and fuses best as a reduction.
 bool is_thin(const Node& matmul);
+// [..., n] as [..., chunks, length], with zeros at the end.
+Value in_chunks(Builder& net, Value rows, Sym length);
+// The same with the identity of `combine` after the first `count` elements.
+Value filled_up(Builder& net, Value chunks, Sym count, ScalarOp combine);
 // The same values, stored in this order.
 Value copy_in_order(Builder& net, Value x, const Order& order);
 

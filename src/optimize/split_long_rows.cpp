@@ -11,20 +11,6 @@ namespace {
 // One block, or one CPU task, handles this many elements at a good rate.
 constexpr int64_t kChunkElements = 8192;
 
-// [..., n] -> [..., chunks, length], filled up with the identity.
-Value in_chunks(Builder& net, Value rows, Sym length, ScalarOp combine) {
-  const Sym count = rows->shape.back();
-  const size_t last = rows->rank() - 1;
-  const Shape shape = concatenated(slice_of(rows->shape, 0, last), {ceil_div(count, length), length});
-  const auto source = [&](const Coordinates& at) {
-    return concatenated(slice_of(at, 0, last), {at[last] * length + at.back()});
-  };
-  const auto inside = [&](const Coordinates& at) { return source(at).back() < count; };
-  const Value filler = net.literal(identity_of(combine, rows->dtype), rows->dtype);
-  return net.map(ScalarOp::Select,
-                 {net.iota(shape, inside, DType::Bool), net.view(rows, shape, source, inside), filler});
-}
-
 Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x, const Target& target,
                       bool feeds_its_row) {
   const auto& [combine, axes] = *node.as<op::Reduce>();
@@ -55,11 +41,28 @@ Value split_reduction(Builder& net, Layouts& layouts, const Node& node, Value x,
     }
   }
   const Sym chunk = is_long ? length : min(max(count, 1), length / 4);
-  const Value chunks = in_chunks(net, net.cast(rows, compute_type(x->dtype)), chunk, combine);
+  const Value chunks = filled_up(net, in_chunks(net, net.cast(rows, compute_type(x->dtype)), chunk), count, combine);
   return net.cast(net.reduce(combine, net.reduce(combine, chunks, {node.rank() + 1}), {node.rank()}), x->dtype);
 }
 
 }  // namespace
+
+Value in_chunks(Builder& net, Value rows, Sym length) {
+  const size_t last = rows->rank() - 1;
+  const Shape shape = concatenated(slice_of(rows->shape, 0, last), {ceil_div(rows->shape.back(), length), length});
+  const auto source = [&](const Coordinates& at) {
+    return concatenated(slice_of(at, 0, last), {at[last] * length + at.back()});
+  };
+  return net.view(rows, shape, source, [&](const Coordinates& at) { return source(at).back() < rows->shape.back(); });
+}
+
+Value filled_up(Builder& net, Value chunks, Sym count, ScalarOp combine) {
+  const auto inside = [&](const Coordinates& at) {
+    return at[at.size() - 2] * chunks->shape.back() + at.back() < count;
+  };
+  return net.map(ScalarOp::Select, {net.iota(chunks->shape, inside, DType::Bool), chunks,
+                                    net.literal(identity_of(combine, chunks->dtype), chunks->dtype)});
+}
 
 Network split_long_rows(const Network& network, const Target& target) {
   // Whether elementwise work carries each value into a tensor with more elements.

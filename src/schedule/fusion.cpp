@@ -29,6 +29,13 @@ struct Access {
 bool is_product(Value node) { return node->is<op::Matmul, op::Convolution>(); }
 bool is_opaque(Value node) { return node->is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>(); }
 
+// It takes no work to speak of, so its operand is the one to store.
+bool only_picks_bits(Value node) {
+  if (node->is(ScalarOp::Shr)) return storage_of(node->operands[1])->is<op::Literal>();
+  return node->is(ScalarOp::Bitcast) ||
+         (node->is(ScalarOp::Cast) && node->dtype == DType::I32 && node->operands[0]->dtype == DType::I64);
+}
+
 class Fuser {
  public:
   Fuser(const Network& network, Layouts& layouts)
@@ -185,7 +192,7 @@ class Fuser {
     const Recomputation& cost = recomputation_[node->id];
     const bool only_converts =
         node->is(ScalarOp::Cast) && byte_size(node->dtype) >= byte_size(node->operands[0]->dtype);
-    if (only_converts) return true;
+    if (only_converts || only_picks_bits(node)) return true;
     const double count = usual_count(node->shape);
     const bool costly = node->is<op::Concat>() || (map != nullptr && traits(map->op).costly);
     for (const Access& access : accesses) {
@@ -261,6 +268,24 @@ class Fuser {
     return node->is<op::Map, op::Check>() && inlines_elementwise(node, accesses);
   }
 
+  // A table that is read many times over is stored in the order in which its readers go through it.
+  void suit_order_to(const std::vector<Access>& accesses, Value node) {
+    std::vector<int> fastest;
+    double reads = 0;
+    for (const Access& access : accesses) {
+      reads += access.evaluations;
+      for (int axis = 0; axis < node->rank(); ++axis) {
+        if (changes_with({access.at[axis]}, access.innermost)) position_or_append(fastest, axis);
+      }
+    }
+    if (fastest.size() != 1 || reads < 4 * usual_count(node->shape)) return;
+    Order order = layouts_.order(node);
+    const auto place = std::ranges::find(order, fastest[0]);
+    if (std::all_of(place + 1, order.end(), [&](int axis) { return node->shape[axis] == 1; })) return;
+    std::rotate(place, place + 1, order.end());
+    layouts_.change_order(node, order);
+  }
+
   void place(Value node) {
     std::vector<Access> accesses = std::move(accesses_[node->id]);
     const bool given = node->is<op::Input, op::Weight, op::Result, op::SortedKeys>();
@@ -290,6 +315,9 @@ class Fuser {
       }
       read(node->operands[0], open({Group::Role::Part, node, node->operands[0], 0, layouts_.order(node)}));
     } else if (stored) {
+      if (node->is<op::Map>() && !node->is(ScalarOp::Copy) && !must_store_[node->id] &&
+          product_of_[node->id] == nullptr)
+        suit_order_to(accesses, node);
       pass_on(node, open({Group::Role::Own, node, node, 0, layouts_.order(node), product_of_[node->id]}));
     } else {
       for (const Access& access : accesses) pass_on(node, access);

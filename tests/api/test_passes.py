@@ -55,6 +55,7 @@ CASES = {
     "multiply_codes": (Decoded, (1, 32), torch.float32, {}),
     "fold_into_convolutions": (normalized_convolution, (1, 8, 2, 2), torch.float32, {}),
     "shorten_sorts": (function(lambda x: x.sort().values[:2] + 1), (9,), torch.float32, {}),
+    "split_statistics": (function(lambda x: x - x.mean(0) * x.var(0)), (200, 8), torch.float32, {}),
     "split_long_rows": (function(lambda x: x.amax()), (1 << 17,), torch.float32, {}),
 }
 

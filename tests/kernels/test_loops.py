@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
+from harness import assert_same
+
 D = Dim.DYNAMIC
 
 
@@ -145,3 +147,23 @@ def test_scattered_halves_add_up_in_float32(target):
     inputs = torch.zeros(2).half(), torch.zeros(3000, dtype=torch.int64), torch.ones(3000).half()
     compiled = target.compile(lambda base, rows, ones: base.index_add(0, rows, ones), inputs)
     assert compiled(*target.place(inputs)).tolist() == [3000, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+@pytest.mark.parametrize("groups", [1, 4, 24])
+def test_group_norm_of_a_channels_last_tensor(target, groups, dtype):
+    def image(*size):
+        x = torch.randn(size) + 100
+        x[0, :, 0, 0] = 300  # Where a chunk starts.
+        x[1:, 3, 0, 0], x[2:, 20, -1, -1] = torch.inf, torch.nan
+        return (x.to(dtype, memory_format=torch.channels_last),)
+
+    def f(x):
+        return F.group_norm(x.float(), groups).to(dtype), *torch.var_mean(x[:1].float(), (2, 3))
+
+    runs = [image(*size) for size in ((3, 24, 20, 13), (1, 24, 2, 3), (2, 24, 8, 16))]
+    compiled = target.compile(f, runs[0], dynamic_shapes=({0: D, 2: D, 3: D},))
+    for (x,) in runs:
+        variance, mean = torch.var_mean(x[:1].double(), (2, 3))
+        expected = F.group_norm(x.double().contiguous(), groups).to(dtype), variance.float(), mean.float()
+        assert_same(compiled(x.to(target.device)), expected)

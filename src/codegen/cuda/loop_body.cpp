@@ -194,7 +194,8 @@ class BodyWriter {
         const auto needed = collect(other->inputs, Kind::Reduce);
         const bool alike = std::tie(other->op, other->dtype, other->index, other->begin, other->end) ==
                            std::tie(leader->op, leader->dtype, leader->index, leader->begin, leader->end);
-        if (alike && std::ssize(group) < 8 * strip_ && std::ranges::find_first_of(needed, waiting) == needed.end())
+        if (alike && std::ssize(group) < std::max(16, 8 * strip_) &&
+            std::ranges::find_first_of(needed, waiting) == needed.end())
           group.push_back(other);
       }
       print_reductions(group);
