@@ -119,6 +119,9 @@ KILN_INLINE To cast(From value) {
   // As in PyTorch, a float reaches a small integer type by wrapping.
   if constexpr (kIsFloat<From> && sizeof(To) < 4 && !kSame<To, bool>) {
     return static_cast<To>(static_cast<i64>(value));
+  } else if constexpr (kSame<From, i8> && kSame<To, f32>) {
+    // Next to 2^23, a float's last place is 1. A GPU converts too slowly to keep up with its memory.
+    return bitcast<f32>(static_cast<u8>(value) ^ 0x4b000080U) - 0x1.0001p23F;
   } else {
     return static_cast<To>(value);
   }
