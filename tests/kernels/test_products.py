@@ -297,6 +297,22 @@ def test_large_products_with_rows_that_are_not_aligned(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("columns", [3, 91, 386, 1160])
+def test_rows_that_are_not_aligned_in_a_wider_type_and_as_a_part(columns):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList(torch.randn(columns, 128) / 16 for _ in range(2))
+
+        def forward(self, x):
+            wide, part = (F.linear(x, weight) for weight in self.weights)
+            return wide.float(), torch.cat([x[:, :5], part.relu(), x[:, :2]], 1)
+
+    runs = [(torch.randn(rows, 128).half(),) for rows in (70, 129, 20_003)]
+    CUDA.check(Model().half(), *runs, dynamic_shapes=({0: D},), tolerance=4e-3)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("window", [(7, 2, 3), (3, 2, 1), (5, 4, 1), (3, 1, 0)])
 def test_large_stems(window):
     runs = [(torch.randn(size),) for size in ((2, 3, 64, 50), (1, 3, 37, 41), (40, 3, 96, 96))]

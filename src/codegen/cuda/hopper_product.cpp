@@ -25,6 +25,9 @@ struct Tiling {
 
   auto operator<=>(const Tiling&) const = default;
   bool splits() const { return rows == 64; }
+  // A narrow tile's epilogue takes longer than its products, and leaves registers for more warpgroups.
+  int groups() const { return splits() ? 1 : columns <= 96 ? 3 : 2; }
+  int stage_bytes() const { return (rows + columns) * kStepBytes; }
   bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
 };
 
@@ -77,7 +80,7 @@ class HopperWriter {
     if (a->dtype != b->dtype || batch.extent != 1 || !n.extent.constant() || !always(k.extent >= std::min(depth_, 64)))
       return false;
     const auto b_pitch = pitch_of(b, n);
-    if (!b_pitch) return false;
+    if (!b_pitch || (is_ragged() && !stores_plain_rows())) return false;
     const Sym groups = ceil_div(n.extent, 4 * run_);
     const plan::Pointer first = first_element(writer_, task_, b);
     const Sym end = first.byte_offset + ((groups * 4 * run_ - 1) * *b_pitch) + (k.extent * size_);
@@ -110,7 +113,37 @@ class HopperWriter {
   }
 
  private:
-  bool is_ragged() const { return product_.n.extent % run_ != 0; }
+  // Whether rows end inside a run, or are long and would split many sectors of memory.
+  bool is_ragged() const {
+    const Sym bytes = product_.n.extent * byte_size(product_.store.place->dtype);
+    return product_.n.extent % run_ != 0 || (bytes % 32 != 0 && always(bytes > 2048) && stores_plain_rows());
+  }
+  // Whether each row of results is one run of memory, which is stored with no condition.
+  bool stores_plain_rows() const {
+    const auto& [place, value, condition, combine] = product_.store;
+    return stride_of(place->index, product_.n.variable) == Sym(1) && condition == nullptr &&
+           combine == ScalarOp::Copy && contains(std::array{2, 4}, byte_size(place->dtype)) &&
+           writer_.buffer(task_.slots[place->slot]).storage.kind != plan::Storage::Kind::Input;
+  }
+  int stages(const Tiling& tiling) const {
+    const auto [rows, columns, team] = tiling;
+    // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
+    const int room = tiling.splits() ? (112 << 10) - parts_bytes(tiling) - (columns <= 64 ? rows * columns * 4 : 0)
+                                     : writer_.target().shared_bytes - kBarrierBytes;
+    return std::min((room - ragged_bytes(tiling)) / tiling.stage_bytes(),
+                    tiling.splits() && always(steps_ <= 2) ? 2 : 8);
+  }
+  int ragged_bytes(const Tiling& tiling) const {
+    return is_ragged() ? 32 * tiling.groups() * ((tiling.columns * byte_size(product_.store.place->dtype)) + 32) : 0;
+  }
+  int parts_bytes(const Tiling& tiling) const { return in_parts_ ? 2 * tiling.columns * kStepBytes : 0; }
+  // The blocks that work through many tiles. With a multiple of the tiles in a row, each can keep a shallow b.
+  int persistent_blocks(const Tiling& tiling) const {
+    const int processors = writer_.target().processors;
+    const auto spare = static_cast<int>(processors % ceil_div(product_.n.extent, tiling.columns).hint());
+    const bool keeps_b = tiling.team == 1 && always(steps_ <= stages(tiling)) && 32 * spare <= processors;
+    return keeps_b ? processors - spare : processors / tiling.team * tiling.team;
+  }
   // The blocks that it would take if each had one tile.
   Sym tiles(const Tiling& tiling, Sym rows) const {
     return ceil_div(rows, tiling.rows * (tiling.splits() ? 1 : tiling.team)) * tiling.team *
@@ -192,12 +225,12 @@ class HopperWriter {
   }
 
   std::string problem_text(bool splits) {
-    const auto seeded = splits || is_ragged() || size_ == 1 ? std::nullopt : with_seeds(product_, out_.pool());
+    const auto seeded = splits || size_ == 1 ? std::nullopt : with_seeds(product_, out_.pool());
     out_.pass_as_argument(product_.n.extent);
     std::string code =
-        text("struct Problem {{\nstatic constexpr bool kSeeded = {}, kHasWindow = {};\n{}", seeded.has_value(),
-             a_.window.has_value(),
-             product_members(writer_, out_, task_, seeded ? seeded->first : product_, is_ragged() ? 1 : run_));
+        text("struct Problem {{\nstatic constexpr bool kSeeded = {}, kHasWindow = {}, kRagged = {};\n{}",
+             seeded.has_value(), a_.window.has_value(), is_ragged(),
+             product_members(writer_, out_, task_, seeded ? seeded->first : product_, run_, is_ragged()));
     out_.with_numbers_as_arguments([&] {
       code += size_function(out_, "steps", steps_);
       code += problem_function(out_, "Window window", {}, [&](const Coordinates&) {
@@ -270,31 +303,25 @@ class HopperWriter {
   plan::KernelLaunch launch(const Tiling& tiling) {
     const auto [rows, columns, team] = tiling;
     const bool splits = tiling.splits();
-    const int stage_bytes = (rows + columns) * kStepBytes;
-    // A narrow tile's epilogue takes longer than its products, and leaves registers for more warpgroups.
-    const int groups = splits ? 1 : columns <= 96 ? 3 : 2;
-    const int ragged_bytes = is_ragged() ? groups * 128 * run_ * 4 : 0;
-    const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes;
-    // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
-    const int parts_bytes = in_parts_ ? 2 * columns * kStepBytes : 0;
-    const int room = splits ? (112 << 10) - parts_bytes - std::max(columns <= 64 ? rows * columns * 4 : 0, ragged_bytes)
-                            : writer_.target().shared_bytes - kBarrierBytes - ragged_bytes;
-    const int stages = std::min(room / stage_bytes, splits && always(steps_ <= 2) ? 2 : 8);
+
+    const int groups = tiling.groups();
+    const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes(tiling);
     std::string& problem = problems_[static_cast<int>(splits)];
     if (problem.empty()) problem = problem_text(splits);
     const KernelText kernel{.kind = text("wgmma_{}x{}", rows, columns),
                             .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
                             .definitions = problem,
                             .body = text("  HopperMatmul<Problem, {}, {}, {}, {}>{{args, maps}}.run();\n", columns,
-                                         product_.n.extent % columns == 0, stages, groups),
+                                         product_.n.extent % columns == 0, stages(tiling), groups),
                             .threads = splits ? 160 : 128 * (groups + 1),
                             .resident_blocks = splits ? 2 : 1,
                             .tensor_maps = 2};
     const Sym all = tiles(tiling, product_.m.extent);
-    plan::KernelLaunch result = make_launch(
-        writer_, kernel, splits ? all : min(all, writer_.target().processors / team * team), out_.arguments());
+    plan::KernelLaunch result =
+        make_launch(writer_, kernel, splits ? all : min(all, persistent_blocks(tiling)), out_.arguments());
     result.cluster = team;
-    result.shared_bytes = (stages * stage_bytes) + parts_bytes + kBarrierBytes + exchange_bytes;
+    result.shared_bytes =
+        (stages(tiling) * tiling.stage_bytes()) + parts_bytes(tiling) + kBarrierBytes + exchange_bytes;
     result.tensor_maps = {a_, b_};
     for (plan::TensorMap& map : result.tensor_maps) map.rounds_to_tf32 = size_ == 4 && !in_parts_;
     result.tensor_maps[0].box = {depth_, rows};

@@ -12,7 +12,7 @@ namespace {
 // Whether arithmetic outweighs memory traffic and launches.
 Sym is_heavy(const Product& product) {
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
-  return batch.extent * m.extent * n.extent * k.extent >= (int64_t{1} << 29) & k.extent >= 256 & n.extent >= 64 &
+  return batch.extent * m.extent * n.extent * k.extent >= (int64_t{1} << 28) & k.extent >= 256 & n.extent >= 64 &
          node->operands[1]->shape[1] >= (node->is<op::Convolution>() ? 32 : 0);
 }
 
@@ -82,11 +82,12 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
                          const std::function<std::vector<Expr>(Substitution& at, int lane)>& lane,
                          const std::function<void()>& body) {
   const std::vector<Parameter> place{{product.batch, "batch"}, {product.m, "m"}, {product.n, "n", lanes}};
+  const bool fits = always(equal(product.n.extent % lanes, 0));
   return problem_function(out, text("auto {}", name), place, [&](const Coordinates& at) {
     std::vector<Expr> roots;
     for (int i = 0; i < lanes; ++i) {
       Substitution here(out.pool(), {product.batch.variable, product.m.variable, product.n.variable},
-                        {at[0], at[1], at[2] + i});
+                        {at[0], at[1], fits ? at[2] + i : min(at[2] + i, product.n.extent - 1)});
       roots = concatenated(std::move(roots), lane(here, i));
     }
     out.vectorize_loads(roots, lanes, false);
@@ -95,7 +96,8 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
   });
 }
 
-std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes) {
+std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes,
+                            bool ragged) {
   approximate_for(out, product.store, multiplies_codes(*product.node));
 
   std::string code =
@@ -112,8 +114,17 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
     out.define(sum, text("sums[{}]", lane));
     return roots_of(stores.emplace_back(substituted(product.store, here.replace(product.accumulator, sum))));
   };
-  return code + run_function(out, "prepare", product, lanes, "const float (&sums)[kLanes]", store_of,
-                             [&] { print_stores(out, stores, "", false); });
+  const auto finish = [&] {
+    if (!ragged) return print_stores(out, stores, "", false);
+    out.line("return make_vector<Result, kLanes>({{{}}});",
+             join(mapped(stores, [&](const Store& store) { return out.unrounded(store.value); })));
+  };
+  code += text("using Result = {};\n", storage_name(product.store.place->dtype));
+  if (ragged) {
+    code += address_function(out, "result", {{product.batch, "batch"}, {product.m, "m"}, {product.n, "n"}},
+                             product.store.place);
+  }
+  return code + run_function(out, "prepare", product, lanes, "const float (&sums)[kLanes]", store_of, finish);
 }
 
 Sym at_least_sizes(Sym expression) {

@@ -9,9 +9,10 @@ namespace kiln::cuda {
 Sym loads_vectors(const Task& task, Expr load, const Axis& axis);
 // Whether the product is in float32 and may not be rounded to TF32.
 bool splits_floats(const Target& target, const Product& product);
-// The members that every Problem has: its element type, the sizes of its result and its epilogue,
-// which takes `lanes` neighbouring columns.
-std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes);
+// The members that every Problem has: its element type, the sizes of its result and its epilogue, which takes `lanes`
+// neighbouring columns. For `ragged` rows it returns the results and does not store them.
+std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes,
+                            bool ragged = false);
 // A function of a run's place, which loads what `lane` needs for each result, and returns one that runs `body`.
 std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
                          const std::string& parameter,

@@ -105,11 +105,6 @@ KILN_INLINE void share_deep_box(void* shared, Barrier* done, const TensorMap* ma
                "l"(map), "r"(shared_address(done)), "r"(x), "r"(last), "r"(0), "h"(u16{3})
                : "memory");
 }
-KILN_INLINE void prefetch_deep_box(const TensorMap* map, int x, int last) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %3, %3, %3, %2}];" ::"l"(map), "r"(x), "r"(last),
-               "r"(0)
-               : "memory");
-}
 
 // One tap of a convolution, for a run of output pixels whose first window has its corner at (x, y).
 KILN_INLINE void load_pixels(void* shared, Barrier* done, const TensorMap* map, int channel, int x, int y, int image,

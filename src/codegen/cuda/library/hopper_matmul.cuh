@@ -16,6 +16,31 @@ struct Window {
   int stride[2], corner[2], dilation[2];
 };
 
+// A warp's eight rows of results, which start at any address. A store to a part of a 32-byte sector costs as much as
+// several whole ones. So each row passes through shared memory, where it is aligned as it will be in the result.
+template <class T, int kColumns>
+struct RaggedRows {
+  static constexpr int kSector = 32 / sizeof(T);
+  T lines[8][kColumns + kSector];
+
+  static KILN_INLINE int skew_of(const T* row) { return reinterpret_cast<u64>(row) % 32 / sizeof(T); }
+  KILN_INLINE T* line_for(int index, const T* row) { return lines[index] + skew_of(row); }
+
+  KILN_INLINE void store(int index, T* row, int length) {
+    const int lane = threadIdx.x % 32;
+    const T* line = line_for(index, row);
+    const int begin = op::min(-skew_of(row) & (kSector - 1), length);
+    const int end = begin + ((length - begin) & -kSector);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 32 * kRunOf<T>) {
+      const int column = begin + first + (lane * kRunOf<T>);
+      if (column < end) *reinterpret_cast<Vector<T, kRunOf<T>>*>(row + column) = load_vector<kRunOf<T>>(line + column);
+    }
+    const int column = lane < 16 ? lane : end + lane - 16;
+    if (column < (lane < 16 ? begin : length)) row[column] = line[column];
+  }
+};
+
 // With `kColumnsFit`, the columns are a whole number of tiles, which spares an address for each run.
 template <class Problem, int kColumns, bool kColumnsFit, int kStages, int kGroups>
 struct HopperMatmul {
@@ -24,8 +49,7 @@ struct HopperMatmul {
   static constexpr bool kSplits = kGroups == 1;
   static constexpr bool kInParts = kSame<Element, f32> && !Problem::kTf32;  // See Operand.
 
-  // Rows of the result that are not aligned take one element from each lane.
-  static constexpr bool kRagged = Problem::kLanes < kRun;
+  static constexpr bool kRagged = Problem::kRagged;
   static constexpr int kRowTiles = kSplits ? 1 : 2;
   static constexpr int kRows = 64 * kRowTiles;
   static constexpr int kDepth = 128 / sizeof(Element);
@@ -42,8 +66,11 @@ struct HopperMatmul {
     } stages[kStages];
     char low_parts[2][kInParts ? kColumns * 128 : 8];  // Of b.
     Barrier full[8], empty[8], exchanged[2];
-    // Only blocks that split the depth, or have ragged rows, have room for this.
-    float exchange[kRagged ? 4 * kGroups : kRuns * 4][32 * kRun];
+    // Only blocks that split the depth, or have ragged rows, have room for these.
+    union {
+      float exchange[kRuns * 4][32 * kRun];
+      RaggedRows<typename Problem::Result, kColumns> ragged[4 * kGroups];
+    };
   };
 
   const i64* args;
@@ -63,6 +90,8 @@ struct HopperMatmul {
   int all_steps = Problem::steps(args);
   int first_step = all_steps * rank >> (31 - __clz(team));
   int steps = (all_steps * (rank + 1) >> (31 - __clz(team))) - first_step;
+  // A block whose tiles all lie below each other loads a shallow b once.
+  bool keeps_b = !kSplits && paired == 0 && steps <= kStages && modulo(tile_stride, column_blocks) == 0;
 
   struct Corner {
     int m;
@@ -70,9 +99,9 @@ struct HopperMatmul {
   };
   // Tiles go down a band of rows before they go across, so that blocks running together share both operands.
   KILN_INLINE Corner corner_of(int tile) const {
-    constexpr int kBand = 8;
-    const int band = tile / (kBand * column_blocks) * kBand;
-    const int height = op::min(kBand, row_blocks - band);
+    const int usual_height = keeps_b ? 1 : 8;
+    const int band = quotient(tile, usual_height * column_blocks) * usual_height;
+    const int height = op::min(usual_height, row_blocks - band);
     const int within = tile - (band * column_blocks);
     return {(((band + modulo(within, height)) << paired) + partner) * kRows, quotient(within, height) * kColumns};
   }
@@ -151,9 +180,6 @@ struct HopperMatmul {
       Cursor at = start;
 #pragma unroll 1
       for (; early < kStages && early < steps; ++early, at.advance()) load_b(early, from, at);
-#pragma unroll 1
-      for (int step = early; kSplits && step < steps; ++step, at.advance())
-        prefetch_deep_box(maps + 1, at.k, from.corner.n / (4 * kRun));
     }
     Ring ring;
     wait_for_previous_kernel();
@@ -163,7 +189,8 @@ struct HopperMatmul {
       for (int step = 0; step < steps; ++step, ring.advance(1), at.advance()) {
         if (step >= early) {
           shared.empty[ring.stage].wait(ring.parity ^ 1);
-          load_b(ring.stage, from, at);
+          keeps_b&& tile != first_tile ? shared.full[ring.stage].arrive_expecting(kRows * 128)
+                                       : load_b(ring.stage, from, at);
         }
         load_a(ring.stage, from, at);
       }
@@ -188,7 +215,7 @@ struct HopperMatmul {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance(1)) {
       const u64 a = matrix_descriptor(shared.stages[ring.stage].a);
-      const u64 b = matrix_descriptor(shared.stages[ring.stage].b);
+      const u64 b = matrix_descriptor(shared.stages[keeps_b ? step : ring.stage].b);
       shared.full[ring.stage].wait(ring.parity);
       begin_products();
 #pragma unroll
@@ -256,13 +283,18 @@ struct HopperMatmul {
     }
   }
 
-  // A thread's runs go down its rows first, which lets them share what they load for a column.
-  static KILN_INLINE int row_of(int run) {
-    return (run / 2 % kRowTiles * 64) + (threadIdx.x / 32 % 4 * 16) + (run % 2 * 8) + (threadIdx.x % 32 / 4);
+  // A thread's runs go down its rows first, which lets them share what they load for a column. Ragged rows are
+  // finished one after the other.
+  static constexpr int kRunsInRow = kColumns / (4 * kRun);
+  static KILN_INLINE int down(int run) { return kRagged ? run / kRunsInRow : run % (2 * kRowTiles); }
+  static KILN_INLINE int across(int run) { return kRagged ? run % kRunsInRow : run / (2 * kRowTiles); }
+  static KILN_INLINE int warp_row_of(int run) {
+    return (down(run) / 2 * 64) + (threadIdx.x / 32 % 4 * 16) + (down(run) % 2 * 8);
   }
-  static KILN_INLINE int column_of(int run) { return ((run / 2 / kRowTiles * 4) + (threadIdx.x % 4)) * kRun; }
+  static KILN_INLINE int row_of(int run) { return warp_row_of(run) + (threadIdx.x % 32 / 4); }
+  static KILN_INLINE int column_of(int run) { return ((across(run) * 4) + (threadIdx.x % 4)) * kRun; }
   static KILN_INLINE auto& sum_at(Sums& sums, int run, int i) {
-    return sums[run / 2 % kRowTiles][(run / 2 / kRowTiles * kRun / 2) + (i / 2)][(run % 2 * 2) + (i % 2)];
+    return sums[down(run) / 2][(across(run) * kRun / 2) + (i / 2)][(down(run) % 2 * 2) + (i % 2)];
   }
 
   KILN_INLINE bool is_inside(Corner corner, int run) const {
@@ -270,7 +302,7 @@ struct HopperMatmul {
   }
   KILN_INLINE Corner nearest_inside(Corner corner, int run) const {
     const int column = corner.n + column_of(run);
-    return {op::min(corner.m + row_of(run), m - 1), kColumnsFit ? column : op::min(column, n - kRun)};
+    return {op::min(corner.m + row_of(run), m - 1), kColumnsFit ? column : op::min(column, (n - 1) & -kRun)};
   }
 
   template <int kFirst, int kCount>
@@ -300,8 +332,8 @@ struct HopperMatmul {
   static constexpr int kFirstBatch = kRuns <= 8 ? kRuns : 2;
 
   // Each batch's loads start before the batch before it is finished, and finished runs make room for larger batches.
-  template <int kDone, int kPrepared, class Finishers>
-  KILN_INLINE void finish(Sums& sums, Corner corner, const Finishers& finishers) const {
+  template <int kDone, int kPrepared, class Finishers, class Use>
+  KILN_INLINE void finish(Sums& sums, const Finishers& finishers, Corner corner, const Use& use) const {
     constexpr int kRoom = kDone < 4 ? 2 : 4;
     constexpr int kNext = kRuns - kPrepared < kRoom ? kRuns - kPrepared : kRoom;
     const auto next = prepare<kPrepared, kNext>(corner);
@@ -309,33 +341,31 @@ struct HopperMatmul {
       float values[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) values[i] = sum_at(sums, run, i);
-      if (is_inside(corner, run)) finisher(values);
+      use(run, finisher, values);
     });
-    if constexpr (kNext > 0) finish<kPrepared, kPrepared + kNext>(sums, corner, next);
+    if constexpr (kNext > 0) finish<kPrepared, kPrepared + kNext>(sums, next, corner, use);
   }
 
-  // A warp's run passes through shared memory, so that neighbouring lanes write neighbouring elements.
-  KILN_INLINE void finish_ragged(Sums& sums, Corner corner) const {
-    constexpr int kWidth = 4 * kRun;
-    const int lane = threadIdx.x % 32;
-    float* passing = shared.exchange[threadIdx.x / 32];
+  template <class Finishers>
+  KILN_INLINE void finish_ragged(Sums& sums, Corner corner, const Finishers& finishers) const {
+    auto& rows = shared.ragged[threadIdx.x / 32];
+    const auto start_of = [&](int row) {
+      return Problem::result(args, 0, op::min(corner.m + row, m - 1), corner.n).pointer;
+    };
+    finish<0, kFirstBatch>(sums, finishers, corner, [&](int run, const auto& finisher, const auto& values) {
+      const auto results = finisher(values);
+      auto* place = rows.line_for(threadIdx.x % 32 / 4, start_of(row_of(run))) + column_of(run);
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const int column = corner.n + column_of(run) - (lane % 4 * kRun) + (lane % kWidth);
-      const auto row = [&](int i) { return corner.m + row_of(run) - (lane / 4) + (((32 * i) + lane) / kWidth); };
-      const auto finishers = prepare_each<0, kRun>(
-          [&](int i) { return Problem::prepare(args, 0, op::min(row(i), m - 1), op::min(column, n - 1)); });
+      for (int i = 0; i < kRun; ++i) place[i] = results[i];
+      if (across(run) + 1 < kRunsInRow) return;
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kRun; i += 4) {
-        const auto at = [&](int next) -> float { return sum_at(sums, run, i + next); };
-        store_vector<4>(passing + (lane * kRun) + i, {at(0), at(1), at(2), at(3)});
+#pragma unroll 4
+      for (int i = 0; i < 8; ++i) {
+        const int row = warp_row_of(run) + i;
+        rows.store(i, start_of(row), corner.m + row < m ? op::min(n - corner.n, kColumns) : 0);
       }
       __syncwarp();
-      finishers.each([&](int i, const auto& finisher) {
-        if (row(i) < m && column < n) finisher({passing[(32 * i) + lane]});
-      });
-    }
+    });
   }
 
   // Each warp's run is finished by one block of the cluster, to which all of them send their parts.
@@ -378,7 +408,7 @@ struct HopperMatmul {
       const Corner corner = corner_of(tile);
       Sums sums;
       if constexpr (Problem::kSeeded) seed(sums, corner);
-      const auto finishers = prepare<0, kRagged ? 0 : kFirstBatch>(corner);
+      const auto finishers = prepare<0, kFirstBatch>(corner);
       if (!kSplits && tile != first_tile) wait_for_turn(1 + group);
       int last = 0;
       if constexpr (kInParts) {
@@ -395,11 +425,13 @@ struct HopperMatmul {
         ring.advance((kGroups - 1) * steps);
       }
       if constexpr (kRagged) {
-        finish_ragged(sums, corner);
+        finish_ragged(sums, corner, finishers);
       } else if (team > 1) {
         if constexpr (kSplits) finish_together(sums, corner, finishers);
       } else {
-        finish<0, kFirstBatch>(sums, corner, finishers);
+        finish<0, kFirstBatch>(sums, finishers, corner, [&](int run, const auto& finisher, const auto& values) {
+          if (is_inside(corner, run)) finisher(values);
+        });
       }
       if (kSplits) return;
     }
