@@ -1,5 +1,7 @@
 """When a result counts as PyTorch's."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,27 +11,30 @@ from torch.utils import _pytree as pytree
 FLOAT32_TOLERANCE = 2e-4
 
 
-def share_of_allowed_error(actual: list[Any], eager: list[Any], exact: list[Any]) -> float:
-    """Compares the results of several calls. Up to 1 passes, and anything that must be equal and is not raises.
+def share_of_allowed_error(actual: Iterable[Any], eager: Iterable[Any], exact: Iterable[Any]) -> float:
+    """Compares the results of several calls, one at a time. Up to 1 passes, and what must be equal and is not raises.
 
     `exact` comes from the float32 model without TF32. The error against it may be twice that of `eager`.
     """
-    worst = 0.0
-    outputs = (zip(*map(pytree.tree_leaves, calls), strict=True) for calls in (actual, eager, exact))
-    for position, per_call in enumerate(zip(*outputs, strict=True)):
-        mine, theirs, truth = (torch.stack(tensors) for tensors in per_call)
-        if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
-            raise ValueError(f"output {position} is {mine.dtype} {mine.shape}, not {theirs.dtype} {theirs.shape}")
-        if not mine.is_floating_point():
-            if not torch.equal(mine, truth):
+    errors: dict[int, list[list[float]]] = defaultdict(list)
+    for call in zip(actual, eager, exact, strict=True):
+        for position, (mine, theirs, truth) in enumerate(zip(*map(pytree.tree_leaves, call), strict=True)):
+            if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
+                raise ValueError(f"output {position} is {mine.dtype} {mine.shape}, not {theirs.dtype} {theirs.shape}")
+            if mine.is_floating_point():
+                floor = FLOAT32_TOLERANCE * _largest(truth) if mine.dtype == torch.float32 else 0
+                errors[position].append([_largest(mine - truth), _largest(theirs - truth), floor])
+            elif not torch.equal(mine, truth):
                 raise ValueError(f"output {position} differs in {int((mine != truth).sum())} elements")
-            continue
-        allowed = 2 * (theirs - truth).abs().max()
-        if mine.dtype == torch.float32 and not (theirs - truth).any():
-            allowed = FLOAT32_TOLERANCE * truth.abs().max()
-        error = (mine - truth).abs().max().nan_to_num(torch.inf)
-        worst = max(worst, float(error / allowed) if error > 0 else 0.0)
+    worst = 0.0
+    for per_call in errors.values():
+        error, eager_error, tolerance = torch.tensor(per_call, dtype=torch.float64).amax(0)
+        worst = max(worst, float(error / (2 * eager_error or tolerance)) if error > 0 else 0.0)
     return worst
+
+
+def _largest(values: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, torch.inf).nan_to_num(torch.inf, torch.inf))
 
 
 def smallest_cosine(actual: list[Any], exact: list[Any]) -> float:

@@ -142,6 +142,9 @@ class Architecture:
             self.sizes,
             family.other_sizes,
             family.nearby,
+            ranges=[
+                {key: getattr(each, key) for key in ("min_shape", "opt_shape", "max_shape")} for each in ranges.values()
+            ],
         )
 
 

@@ -1,6 +1,7 @@
 """The ways to run a model. Each takes the model once, and then gives a function for each size."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,24 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import torch_kiln
+from benchmarks.workloads import Workload
 from torch_kiln._inspection.measure import through_aoti
 
 Inputs = tuple[Any, ...]
 Function = Callable[..., Any]
 ForSize = Callable[[Inputs], Function]
-Export = Callable[[], ExportedProgram]
+
+
+@dataclass
+class Subject:
+    """A workload's model and example, in the type and on the device that are timed."""
+
+    model: nn.Module
+    example: Inputs
+    workload: Workload
+
+    def export(self) -> ExportedProgram:
+        return torch.export.export(self.model, self.example, dynamic_shapes=self.workload.dynamic_shapes)
 
 
 def with_channels_last(model: nn.Module) -> nn.Module:
@@ -52,48 +65,52 @@ def graphed(function: Function, example: Inputs) -> Function:
     return replay
 
 
-def kiln(_model: nn.Module, export: Export, **settings: Any) -> ForSize:
-    program = export()
-    device = next(iter(program.parameters())).device
+def kiln(subject: Subject, **settings: Any) -> ForSize:
+    settings |= {"require_full_compilation": True, "device": next(subject.model.parameters()).device}
     if settings.get("quantize_activations"):
-        settings["calibration_dataloader"] = [program.example_inputs[0]]
-    compiled = torch_kiln.dynamo.compile(program, require_full_compilation=True, device=device, **settings)
+        settings["calibration_dataloader"] = [subject.example]
+    if subject.workload.ranges:
+        pairs = zip(subject.workload.ranges, subject.example, strict=True)
+        inputs = [torch_kiln.Input(**shapes, dtype=tensor.dtype) for shapes, tensor in pairs]
+        compiled = torch_kiln.compile(subject.model, inputs=inputs, **settings)
+    else:
+        compiled = torch_kiln.dynamo.compile(subject.export(), **settings)
     return lambda _example: compiled
 
 
-def kiln_backend(model: nn.Module, _export: Export) -> ForSize:
+def kiln_backend(subject: Subject) -> ForSize:
     from torch_kiln._backend import kiln_backend as backend
 
-    compiled = torch.compile(model, backend=backend, dynamic=False, options={"require_full_compilation": True})
+    compiled = torch.compile(subject.model, backend=backend, dynamic=False, options={"require_full_compilation": True})
     return lambda _example: compiled
 
 
-def eager(model: nn.Module, _export: Export) -> ForSize:
-    with_channels_last(model)
-    return lambda _example: model
+def eager(subject: Subject) -> ForSize:
+    with_channels_last(subject.model)
+    return lambda _example: subject.model
 
 
-def eager_graph(model: nn.Module, _export: Export) -> ForSize:
-    return partial(graphed, with_channels_last(model))
+def eager_graph(subject: Subject) -> ForSize:
+    return partial(graphed, with_channels_last(subject.model))
 
 
-def aoti(model: nn.Module, export: Export) -> ForSize:
-    with_channels_last(model)
-    compiled = through_aoti(export())
+def aoti(subject: Subject) -> ForSize:
+    with_channels_last(subject.model)
+    compiled = through_aoti(subject.export())
     return lambda _example: compiled
 
 
-def reduce_overhead(model: nn.Module, _export: Export) -> ForSize:
-    compiled = torch.compile(with_channels_last(model), dynamic=False, mode="reduce-overhead")
+def reduce_overhead(subject: Subject) -> ForSize:
+    compiled = torch.compile(with_channels_last(subject.model), dynamic=False, mode="reduce-overhead")
     return lambda _example: compiled
 
 
-def tuned(model: nn.Module, _export: Export, options: dict[str, Any]) -> ForSize:
+def tuned(subject: Subject, options: dict[str, Any]) -> ForSize:
     from torch._inductor import config
 
     # Dynamo reads this before it sees any options.
     config.freezing = True
-    return partial(graphed, torch.compile(with_channels_last(model), dynamic=False, options=options))
+    return partial(graphed, torch.compile(with_channels_last(subject.model), dynamic=False, options=options))
 
 
 QUANTIZED: dict[str, dict[str, Any]] = {
@@ -102,7 +119,7 @@ QUANTIZED: dict[str, dict[str, Any]] = {
     "kiln-int8": {"quantize": "int8", "quantize_activations": True},
     "kiln-fp8": {"quantize": "fp8", "quantize_activations": True},
 }
-CONTENDERS: dict[str, Callable[[nn.Module, Export], ForSize]] = {
+CONTENDERS: dict[str, Callable[[Subject], ForSize]] = {
     "kiln": kiln,
     "kiln-ampere": partial(kiln, gpu_architecture=80),
     **{name: partial(kiln, **settings) for name, settings in QUANTIZED.items()},

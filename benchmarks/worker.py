@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import itertools
 import os
 import statistics
 import time
@@ -15,7 +16,7 @@ import torch
 
 from benchmarks.accuracy import share_of_allowed_error, smallest_cosine
 from benchmarks.catalog import build
-from benchmarks.contenders import CONTENDERS, QUANTIZED, Function, Inputs
+from benchmarks.contenders import CONTENDERS, QUANTIZED, Function, Inputs, Subject
 from benchmarks.workloads import Size, place
 from torch_kiln._inspection.measure import call_seconds
 
@@ -70,14 +71,10 @@ class Worker:
             found["failure"] = traceback.format_exc(limit=-3)
         self.parent.send(found)
 
-    def export(self) -> torch.export.ExportedProgram:
-        (example,) = self.draw([self.workload.example])
-        return torch.export.export(self.model, example, dynamic_shapes=self.workload.dynamic_shapes)
-
     def prepare(self, contender: str) -> None:
         with self.finding(contender) as found:
             start = time.perf_counter()
-            for_size = CONTENDERS[contender](self.model, self.export)
+            for_size = CONTENDERS[contender](Subject(self.model, self.draw([self.workload.example])[0], self.workload))
             for label, (inputs, *_) in self.input_sets.items():
                 with self.finding(contender, label):
                     function = for_size(inputs)
@@ -91,21 +88,24 @@ class Worker:
                 self.check(contender, str(size), for_size(input_sets[0]), input_sets)
 
     def check(self, contender: str, label: str, function: Function, input_sets: list[Inputs]) -> None:
-        def results(model: Function, dtype: torch.dtype) -> list[Any]:
-            return [self.workload.comparable(model(*place(inputs, self.options.device, dtype))) for inputs in chosen]
+        def result(model: Function, inputs: Inputs, dtype: torch.dtype) -> Any:
+            return self.workload.comparable(model(*place(inputs, self.options.device, dtype)))
+
+        def exact_result(inputs: Inputs) -> Any:
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                return result(self.exact, inputs, torch.float32)
 
         # The ratio of two errors needs several samples, and a fixed tolerance does not.
         is_exact = self.model is self.exact and self.options.device == "cpu"
         chosen = input_sets[:1] if is_exact else input_sets
         torch.cuda.empty_cache()  # Many processes share the GPU's memory.
         with self.finding(contender, label) as found:
-            # Before eager, which would write the state that it should have written.
-            actual = results(function, self.dtype)
-            eager = results(self.model, self.dtype)
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                exact = eager if is_exact else results(self.exact, torch.float32)
+            # Each comes before eager's, which would write the state that it should have written.
+            actual = (result(function, inputs, self.dtype) for inputs in chosen)
+            eager: Iterator[Any] = (result(self.model, inputs, self.dtype) for inputs in chosen)
+            eager, exact = itertools.tee(eager) if is_exact else (eager, map(exact_result, chosen))
             if contender in QUANTIZED:
-                found["cosine"] = smallest_cosine(actual, exact)
+                found["cosine"] = smallest_cosine(list(actual), list(exact))
                 found["error"] = (1 - found["cosine"]) / (1 - LEAST_COSINE)
             else:
                 found["error"] = share_of_allowed_error(actual, eager, exact)
