@@ -37,7 +37,9 @@ def keeping(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             yield
         finally:
             for tensor, old in zip(tensors, before, strict=True):
-                tensor.copy_(old)
+                # An expanded tensor could not be written to.
+                if tensor.layout != torch.strided or not tensor.equal(old):
+                    tensor.copy_(old)
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:

@@ -19,6 +19,7 @@ class Remembering(nn.Module):
     def __init__(self, step, start, *, is_buffer=False):
         super().__init__()
         self.step, self.total = step, nn.Buffer(torch.zeros(3))
+        self.expanded = nn.Buffer(torch.ones(1).expand(3))
         (self.register_buffer if is_buffer else self.__setattr__)("memory", start)
 
     def forward(self, x):

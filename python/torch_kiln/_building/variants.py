@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torch_kiln._building.build import Build
@@ -109,7 +110,7 @@ def cover(tracer: Tracer, settings: CompilationSettings) -> list[Variant]:
             break
         try:
             variant = Variant(tracer, points[0].tolist(), settings)
-        except Error:
+        except (Error, GuardOnDataDependentSymNode):
             raise
         except MODEL_REFUSALS:
             # The module fails here, and is taken to fail wherever the same guards do. Such a call raises.
