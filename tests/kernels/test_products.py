@@ -23,16 +23,17 @@ def check(target, model, runs, dtype, dynamic_shapes=None, like=None, **settings
         return pytree.tree_map_only(torch.Tensor, lambda t: t.to(to) if t.is_floating_point() else t, values)
 
     model = as_module(model).eval().to(dtype)
-    exact = copy.deepcopy(model).double()
+    exact = copy.deepcopy(model).to(target.device, torch.float64)
     runs = cast(runs, dtype)
     compiled = target.compile(model, runs[0], dynamic_shapes=dynamic_shapes, separate_buffers=True, **settings)
     for args in runs:
         with torch.no_grad():
-            results = map(pytree.tree_leaves, (compiled(*target.place(args)), exact(*cast(args, torch.float64))))
+            placed = target.place(args)
+            results = map(pytree.tree_leaves, (compiled(*placed), exact(*cast(placed, torch.float64))))
         for actual, expected in zip(*results, strict=True):
             limit = max(2 * torch.finfo(like or dtype).eps, 1e-5) * expected.abs().max().item()
             assert actual.dtype == dtype
-            torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=limit)
+            torch.testing.assert_close(actual.double(), expected, rtol=0, atol=limit)
     return compiled
 
 
@@ -235,7 +236,9 @@ def test_a_softmax_between_products_is_attention(target, dtype):
     sizes = [(2, 5, 7), (3, 70, 131)] + [(40, 49, 49), (30, 200, 333)] * (target.device == "cuda")
     shapes = (*[{0: D, 2: D}] * 3, {1: D, 2: D}, {0: D, 1: D})
     compiled = check(target, f, [make(*size) for size in sizes], dtype, shapes)
-    kinds = {name.split("_")[-2] for name, _ in compiled._engines[0].kernel_sources()}
+    kinds = {
+        name.replace("wgmma_attention", "attention").split("_")[1] for name, _ in compiled._engines[0].kernel_sources()
+    }
     assert target == CPU or kinds - {"loops"} == {"attention"}
 
 
@@ -357,3 +360,28 @@ def test_a_pixel_that_is_not_finite_stays_inside_its_windows(target, dtype):
     image[0, 1, 12, 14], image[1, 2, 15, 17], signal[1, 0, 99] = torch.nan, torch.inf, -torch.inf
     weights = [torch.randn(32, *window) / 8 for window in ((3, 7, 7), (3, 3, 3), (1, 10))]
     target.check(f, pytree.tree_map(lambda t: t.to(dtype), (image, signal, weights)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "columns", "window", "dtype"),
+    [
+        (64, 64, {"kernel_size": 3, "padding": 1}, torch.half),
+        (32, 24, {"kernel_size": (3, 5), "padding": (0, 4), "stride": (2, 1), "dilation": 2}, torch.bfloat16),
+        (200, 21, {"kernel_size": 3}, torch.half),
+        (48, 3, {"kernel_size": 9, "padding": 4}, torch.half),
+        (40, 36, {"kernel_size": 3, "padding": 1}, torch.float32),
+    ],
+)
+def test_narrow_convolutions_whose_taps_share_their_loads(channels, columns, window, dtype):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Conv2d(channels, columns, **window) for _ in range(2))
+
+        def forward(self, x):
+            return self.layers[0](x).relu(), self.layers[1](x).permute(0, 2, 3, 1).contiguous()
+
+    runs = [(torch.randn(batch, channels, *size),) for batch, size in ((2, (9, 12)), (9, (70, 61)), (300, (9, 31)))]
+    like = torch.half if dtype == torch.float32 else None
+    check(CUDA, Model(), runs, dtype, ({0: D, 2: D, 3: D},), like=like, disable_tf32=False)

@@ -17,6 +17,7 @@ constexpr std::string_view kLibrary =
 
 constexpr int kStepBytes = 128;
 constexpr int kBarrierBytes = 20 * 8;
+constexpr int kLongestSlide = 8;  // In pixels, as in the kernel.
 
 struct Tiling {
   int rows;  // 64 splits the depth over `team` blocks. 128 works through many tiles, and a team shares b.
@@ -27,7 +28,7 @@ struct Tiling {
   bool splits() const { return rows == 64; }
   // A narrow tile's epilogue takes longer than its products, and leaves registers for more warpgroups.
   int groups() const { return splits() ? 1 : columns <= 96 ? 3 : 2; }
-  int stage_bytes() const { return (rows + columns) * kStepBytes; }
+
   bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
 };
 
@@ -63,8 +64,10 @@ std::optional<std::pair<Product, std::vector<Expr>>> with_seeds(const Product& p
 
 class HopperWriter {
  public:
-  HopperWriter(PlanWriter& writer, const Task& task, const Product& product)
-      : writer_(writer),
+  // With `slides`, it takes only narrow convolutions whose taps along a line can share their loads.
+  HopperWriter(PlanWriter& writer, const Task& task, const Product& product, bool slides)
+      : slides_(slides),
+        writer_(writer),
         task_(task),
         product_(product),
         out_(writer, task, is_always_narrow(task)),
@@ -72,7 +75,8 @@ class HopperWriter {
         size_(byte_size(product.a->dtype)),
         depth_(kStepBytes / size_),
         run_(std::min(run_length(product.a->dtype), 8)),
-        steps_(ceil_div(product.k.extent, depth_)) {}
+        steps_(ceil_div(product.k.extent, depth_)),
+        rows_(product.m.extent) {}
 
   // Describes both operands, if TMA can load them.
   bool describe() {
@@ -80,7 +84,7 @@ class HopperWriter {
     if (a->dtype != b->dtype || batch.extent != 1 || !n.extent.constant() || !always(k.extent >= std::min(depth_, 64)))
       return false;
     const auto b_pitch = pitch_of(b, n);
-    if (!b_pitch || (is_ragged() && !stores_plain_rows())) return false;
+    if (!b_pitch) return false;
     const Sym groups = ceil_div(n.extent, 4 * run_);
     const plan::Pointer first = first_element(writer_, task_, b);
     const Sym end = first.byte_offset + ((groups * 4 * run_ - 1) * *b_pitch) + (k.extent * size_);
@@ -90,9 +94,17 @@ class HopperWriter {
           {k.extent, 2, 4, run_ / 2, groups},
           {*b_pitch, run_ * *b_pitch, 2 * *b_pitch, 4 * run_ * *b_pitch}};
     const auto a_pitch = pitch_of(a, m);
-    if (!a_pitch) return describe_window();
+    if (!a_pitch || slides_) return describe_window();
     a_ = {first_element(writer_, task_, a), a->dtype, {k.extent, m.extent}, {*a_pitch}};
     return true;
+  }
+
+  // For the sizes that fill the GPU and have long lines.
+  plan::Variant emit_sliding(Sym when) {
+    const Tiling tiling = sliding_tiling();
+    return {when & tiles(tiling, rows_) >= writer_.target().processors & 2 * rows_ <= 3 * product_.m.extent &
+                rows_ < (1 << 30),
+            {launch(tiling)}};
   }
 
   // Each call runs the tiling that is estimated to be quickest at its size.
@@ -113,10 +125,11 @@ class HopperWriter {
   }
 
  private:
-  // Whether rows end inside a run, or are long and would split many sectors of memory.
+  Tiling sliding_tiling() const { return {128, always(product_.n.extent <= 32) ? 32 : 64}; }
+  // Whether plain rows end inside a run, or are long and would split many sectors of memory.
   bool is_ragged() const {
     const Sym bytes = product_.n.extent * byte_size(product_.store.place->dtype);
-    return product_.n.extent % run_ != 0 || (bytes % 32 != 0 && always(bytes > 2048) && stores_plain_rows());
+    return (product_.n.extent % run_ != 0 || (bytes % 32 != 0 && always(bytes > 2048))) && stores_plain_rows();
   }
   // Whether each row of results is one run of memory, which is stored with no condition.
   bool stores_plain_rows() const {
@@ -125,12 +138,16 @@ class HopperWriter {
            combine == ScalarOp::Copy && contains(std::array{2, 4}, byte_size(place->dtype)) &&
            writer_.buffer(task_.slots[place->slot]).storage.kind != plan::Storage::Kind::Input;
   }
+  int rows_of_a(const Tiling& tiling) const { return tiling.rows + (slides_ ? kLongestSlide : 0); }
+  int stage_bytes(const Tiling& tiling) const {
+    return (rows_of_a(tiling) + (shared_taps_ * tiling.columns)) * kStepBytes;
+  }
   int stages(const Tiling& tiling) const {
     const auto [rows, columns, team] = tiling;
     // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
     const int room = tiling.splits() ? (112 << 10) - parts_bytes(tiling) - (columns <= 64 ? rows * columns * 4 : 0)
                                      : writer_.target().shared_bytes - kBarrierBytes;
-    return std::min((room - ragged_bytes(tiling)) / tiling.stage_bytes(),
+    return std::min((room - ragged_bytes(tiling)) / stage_bytes(tiling),
                     tiling.splits() && always(steps_ <= 2) ? 2 : 8);
   }
   int ragged_bytes(const Tiling& tiling) const {
@@ -231,7 +248,11 @@ class HopperWriter {
         text("struct Problem {{\nstatic constexpr bool kSeeded = {}, kHasWindow = {}, kRagged = {};\n{}",
              seeded.has_value(), a_.window.has_value(), is_ragged(),
              product_members(writer_, out_, task_, seeded ? seeded->first : product_, run_, is_ragged()));
+    // A tap of few channels leaves the end of each step empty.
+    const Sym slices = slides_ ? min(ceil_div(4 * window_[0], depth_), 4) : 4;
+    code += text("static constexpr int kTaps = {}, kSlices = {};\n", shared_taps_, slices);
     out_.with_numbers_as_arguments([&] {
+      code += size_function(out_, "rows", rows_);
       code += size_function(out_, "steps", steps_);
       code += problem_function(out_, "Window window", {}, [&](const Coordinates&) {
         out_.line("return {{{}}};",
@@ -240,7 +261,7 @@ class HopperWriter {
     });
     if (!seeded) return code + "};\n";
     std::vector<std::vector<Expr>> lanes;
-    const auto seeds_of = [&](Substitution& here, int) {
+    const auto seeds_of = [&](Substitution& here, int, Sym) {
       return lanes.emplace_back(mapped(seeded->second, std::ref(here)));
     };
     return code +
@@ -275,10 +296,18 @@ class HopperWriter {
     auto taps = pair(node.operands[1]->shape, 1);
     const auto [stride, padding, dilation] =
         std::array{pair(window->stride, 1), pair(window->padding, 0), pair(window->dilation, 1)};
+    if (!element_count(node.operands[1]->shape).constant()) return false;
+    const Sym slide = slides_ ? (taps[0] - 1) * dilation[0] : 0;
+    if (slides_) {
+      shared_taps_ = static_cast<int>(std::exchange(taps[0], 1).hint());
+      const bool suits =
+          stride[0] == 1 && shared_taps_ >= 3 && always(slide <= kLongestSlide & product_.n.extent <= 64);
+      if (!suits || in_parts_ || stages(sliding_tiling()) < 4) return false;
+    }
     // With no padding or gaps, the taps along a line are one run of memory, which fills a step better.
     const Sym merged = padding[0] == 0 && dilation[0] == 1 && x[1] % depth_ != 0 ? std::exchange(taps[0], 1) : 1;
     const Sym channels = x[1] * merged;
-    if (!element_count(node.operands[1]->shape).constant() || 2 * channels.hint() < depth_) return false;
+    if (2 * channels.hint() < depth_) return false;
     plan::TensorMap::Window corners{};
     for (int i = 0; i < 2; ++i) {
       const int64_t span = (taps[i].hint() - 1) * dilation[i];
@@ -295,8 +324,9 @@ class HopperWriter {
           .window = corners};
     steps_ = taps[0] * taps[1] * ceil_div(channels, depth_);
     const auto result = pair(node.shape, 1);
-    window_ = {channels,  taps[0],     result[0],   result[1],   stride[0],
-               stride[1], -padding[0], -padding[1], dilation[0], dilation[1]};
+    if (slides_) rows_ = x[0] * result[1] * (result[0] + slide);
+    window_ = {channels,  taps[0],     result[0] + slide, result[1],   stride[0],
+               stride[1], -padding[0], -padding[1],       dilation[0], dilation[1]};
     return true;
   }
 
@@ -308,7 +338,7 @@ class HopperWriter {
     const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes(tiling);
     std::string& problem = problems_[static_cast<int>(splits)];
     if (problem.empty()) problem = problem_text(splits);
-    const KernelText kernel{.kind = text("wgmma_{}x{}", rows, columns),
+    const KernelText kernel{.kind = text("wgmma_{}x{}{}", rows, columns, summary_of({product_.store.value})),
                             .library = wgmma_functions(a_.dtype, columns).append(kLibrary),
                             .definitions = problem,
                             .body = text("  HopperMatmul<Problem, {}, {}, {}, {}>{{args, maps}}.run();\n", columns,
@@ -316,19 +346,19 @@ class HopperWriter {
                             .threads = splits ? 160 : 128 * (groups + 1),
                             .resident_blocks = splits ? 2 : 1,
                             .tensor_maps = 2};
-    const Sym all = tiles(tiling, product_.m.extent);
+    const Sym all = tiles(tiling, rows_);
     plan::KernelLaunch result =
         make_launch(writer_, kernel, splits ? all : min(all, persistent_blocks(tiling)), out_.arguments());
     result.cluster = team;
-    result.shared_bytes =
-        (stages(tiling) * tiling.stage_bytes()) + parts_bytes(tiling) + kBarrierBytes + exchange_bytes;
+    result.shared_bytes = (stages(tiling) * stage_bytes(tiling)) + parts_bytes(tiling) + kBarrierBytes + exchange_bytes;
     result.tensor_maps = {a_, b_};
     for (plan::TensorMap& map : result.tensor_maps) map.rounds_to_tf32 = size_ == 4 && !in_parts_;
-    result.tensor_maps[0].box = {depth_, rows};
+    result.tensor_maps[0].box = {depth_, rows_of_a(tiling)};
     result.tensor_maps[1].box = {depth_, 2, 4, run_ / 2, columns / (splits ? 1 : team) / (4 * run_)};
     return result;
   }
 
+  bool slides_;
   PlanWriter& writer_;
   const Task& task_;
   const Product& product_;
@@ -338,6 +368,8 @@ class HopperWriter {
   int depth_;  // Of a step.
   int run_;
   Sym steps_;
+  int shared_taps_ = 1;
+  Sym rows_;      // With those that sliding taps compute in vain.
   Shape window_;  // As Window in the kernel.
   plan::TensorMap a_{};
   plan::TensorMap b_{};
@@ -349,8 +381,12 @@ class HopperWriter {
 std::vector<plan::Variant> emit_hopper_product(PlanWriter& writer, const Task& task, const Product& product, Sym when,
                                                Sym tried) {
   if (!writer.target().has_hopper() || never(when)) return {};
-  HopperWriter hopper(writer, task, product);
-  return hopper.describe() ? hopper.emit(when, tried) : std::vector<plan::Variant>();
+  HopperWriter plain(writer, task, product, false);
+  if (!plain.describe()) return {};
+  HopperWriter sliding(writer, task, product, true);
+  if (!sliding.describe()) return plain.emit(when, tried);
+  const plan::Variant first = sliding.emit_sliding(when);
+  return concatenated({first}, plain.emit(when, tried & !first.when));
 }
 
 }  // namespace kiln::cuda

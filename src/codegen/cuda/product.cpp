@@ -78,9 +78,7 @@ bool splits_floats(const Target& target, const Product& product) {
 }
 
 std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
-                         const std::string& parameter,
-                         const std::function<std::vector<Expr>(Substitution& at, int lane)>& lane,
-                         const std::function<void()>& body) {
+                         const std::string& parameter, const LaneLoads& lane, const std::function<void()>& body) {
   const std::vector<Parameter> place{{product.batch, "batch"}, {product.m, "m"}, {product.n, "n", lanes}};
   const bool fits = always(equal(product.n.extent % lanes, 0));
   return problem_function(out, text("auto {}", name), place, [&](const Coordinates& at) {
@@ -88,7 +86,7 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
     for (int i = 0; i < lanes; ++i) {
       Substitution here(out.pool(), {product.batch.variable, product.m.variable, product.n.variable},
                         {at[0], at[1], fits ? at[2] + i : min(at[2] + i, product.n.extent - 1)});
-      roots = concatenated(std::move(roots), lane(here, i));
+      roots = concatenated(std::move(roots), lane(here, i, fits ? 1 : at[2] + i < product.n.extent));
     }
     out.vectorize_loads(roots, lanes, false);
     for (const Expr load : collect(roots, ExprNode::Kind::Load)) out.start_load(load);
@@ -109,10 +107,16 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
   code += size_function(out, "n", product.n.extent);
 
   std::vector<Store> stores;
-  const auto store_of = [&](Substitution& here, int lane) {
+  const auto store_of = [&](Substitution& here, int lane, Sym exists) {
     const Expr sum = out.pool().add({.kind = ExprNode::Kind::Product, .dtype = DType::F32, .slot = lane});
     out.define(sum, text("sums[{}]", lane));
-    return roots_of(stores.emplace_back(substituted(product.store, here.replace(product.accumulator, sum))));
+    Store store = substituted(product.store, here.replace(product.accumulator, sum));
+    if (exists != 1 && !ragged) {
+      const Expr inside = out.pool().index(exists, DType::Bool);
+      store.condition =
+          store.condition == nullptr ? inside : out.pool().apply(ScalarOp::And, DType::Bool, {inside, store.condition});
+    }
+    return roots_of(stores.emplace_back(store));
   };
   const auto finish = [&] {
     if (!ragged) return print_stores(out, stores, "", false);
@@ -149,8 +153,10 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
                          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) &
                                m.extent < (1 << 30) & n.extent < (1 << 30) & k.extent < (1 << 30)
                          : 0;
-  // With fewer rows, most of wgmma's smallest tile would be wasted.
-  const Sym tall = at_least_sizes(m.extent > 32) | m.extent > 32;
+  // With fewer rows, most of wgmma's smallest tile would be wasted. It still streams large weights best.
+  const Sym weights = n.extent * k.extent;
+  const Sym few = always(weights >= (1 << 24)) ? 4 : always(weights >= (1 << 22)) ? 16 : 32;
+  const Sym tall = at_least_sizes(m.extent > few) | m.extent > few;
   const Sym tried = sizes_on_trial(target, task, product) & usable;
   std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall, tried);
   const Sym left = variants.empty() ? 1 : !tall;

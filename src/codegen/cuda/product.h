@@ -13,11 +13,11 @@ bool splits_floats(const Target& target, const Product& product);
 // neighbouring columns. For `ragged` rows it returns the results and does not store them.
 std::string product_members(PlanWriter& writer, Printer& out, const Task& task, const Product& product, int lanes,
                             bool ragged = false);
+// What one result of a run needs. One that lies past the end of its row stands at the last column instead.
+using LaneLoads = std::function<std::vector<Expr>(Substitution& at, int lane, Sym exists)>;
 // A function of a run's place, which loads what `lane` needs for each result, and returns one that runs `body`.
 std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
-                         const std::string& parameter,
-                         const std::function<std::vector<Expr>(Substitution& at, int lane)>& lane,
-                         const std::function<void()>& body);
+                         const std::string& parameter, const LaneLoads& lane, const std::function<void()>& body);
 // What the expression gives at the least sizes that are not empty.
 Sym at_least_sizes(Sym expression);
 // The address of the first element of a convolution's input.

@@ -4,6 +4,9 @@
 // others finish. The two blocks of a cluster take tiles one below the other, and each loads half of b for both.
 // With few tiles a block has one warpgroup, and a cluster takes one tile, whose depth its blocks split.
 //
+// A narrow convolution is bound by the loads of its pixels. There `kTaps` taps along a line share one load, and each
+// starts some rows further into it. Lines are then longer by that slide, and the results past their ends are dropped.
+//
 // b's columns are loaded in an order that leaves each thread with runs of neighbouring results, so the epilogue
 // works straight from registers.
 namespace kiln {
@@ -53,6 +56,8 @@ struct HopperMatmul {
   static constexpr int kRowTiles = kSplits ? 1 : 2;
   static constexpr int kRows = 64 * kRowTiles;
   static constexpr int kDepth = 128 / sizeof(Element);
+  static constexpr int kTaps = Problem::kTaps;
+  static constexpr int kBytesOfA = (kRows + (kTaps > 1 ? 8 : 0)) * 128;
   static constexpr int kRuns = kRowTiles * 2 * kColumns / (4 * kRun);  // For each thread.
 
   static constexpr int kProducerRegisters = kColumns > 128 ? 24 : kGroups == 2 ? 40 : 32;
@@ -61,8 +66,8 @@ struct HopperMatmul {
 
   struct Shared {
     struct {
-      char a[kRows * 128];
-      char b[kColumns * 128];
+      char a[kBytesOfA];
+      char b[kTaps * kColumns * 128];
     } stages[kStages];
     char low_parts[2][kInParts ? kColumns * 128 : 8];  // Of b.
     Barrier full[8], empty[8], exchanged[2];
@@ -82,7 +87,7 @@ struct HopperMatmul {
   int rank = blockIdx.x & (team - 1);
   int paired = !kSplits && kColumns % 64 == 0 ? cluster_size() - 1 : 0;
   int partner = blockIdx.x & paired;
-  int row_blocks = (((m + kRows - 1) / kRows) + paired) >> paired;
+  int row_blocks = (((Problem::rows(args) + kRows - 1) / kRows) + paired) >> paired;
   int column_blocks = (n + kColumns - 1) / kColumns;
   int tiles = row_blocks * column_blocks;
   int first_tile = blockIdx.x >> paired >> (31 - __clz(team));
@@ -128,13 +133,13 @@ struct HopperMatmul {
         channel = (step - (tap * steps_of_tap)) * kDepth;
         tap_y = quotient(tap, window.taps_across);
         tap_x = tap - (tap_y * window.taps_across);
-        k = (tap * window.channels) + channel;
+        k = (tap * kTaps * window.channels) + channel;
       }
     }
     KILN_INLINE void advance() {
       k += kDepth;
       if (!Problem::kHasWindow || (channel += kDepth) < window.channels) return;
-      k -= channel - window.channels;
+      k += (kTaps * window.channels) - channel;
       channel = 0;
       if (++tap_x == window.taps_across) tap_x = 0, ++tap_y;
     }
@@ -165,10 +170,14 @@ struct HopperMatmul {
   KILN_INLINE void load_b(int stage, const Source& from, const Cursor& at) const {
     shared.full[stage].arrive_expecting(sizeof shared.stages[stage]);
     const int first = partner * kColumns / 2;
-    char* place = shared.stages[stage].b + (first * 128);
     const int group = (from.corner.n + first) / (4 * kRun);
-    paired != 0 ? share_deep_box(place, shared.full + stage, maps + 1, at.k, group)
-                : load_deep_box(place, shared.full + stage, maps + 1, at.k, group);
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      char* place = shared.stages[stage].b + (((tap * kColumns) + first) * 128);
+      const int k = at.k + (tap * at.window.channels);
+      paired != 0 ? share_deep_box(place, shared.full + stage, maps + 1, k, group)
+                  : load_deep_box(place, shared.full + stage, maps + 1, k, group);
+    }
   }
 
   KILN_INLINE void produce() const {
@@ -189,7 +198,7 @@ struct HopperMatmul {
       for (int step = 0; step < steps; ++step, ring.advance(1), at.advance()) {
         if (step >= early) {
           shared.empty[ring.stage].wait(ring.parity ^ 1);
-          keeps_b&& tile != first_tile ? shared.full[ring.stage].arrive_expecting(kRows * 128)
+          keeps_b&& tile != first_tile ? shared.full[ring.stage].arrive_expecting(kBytesOfA)
                                        : load_b(ring.stage, from, at);
         }
         load_a(ring.stage, from, at);
@@ -219,11 +228,14 @@ struct HopperMatmul {
       shared.full[ring.stage].wait(ring.parity);
       begin_products();
 #pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
+      for (int part = 0; part < kTaps * Problem::kSlices; ++part) {
+        const int tap = part / Problem::kSlices;
+        const int slice = part % Problem::kSlices;
+        const int first_row = tap == 0 ? 0 : tap * Problem::window(args).dilation[0];
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) {
-          multiply_tile(sums[i], a + (i * 512) + (2 * slice), b + (2 * slice),
-                        Problem::kSeeded || step != 0 || slice != 0);
+          multiply_tile(sums[i], a + (8 * ((64 * i) + first_row)) + (2 * slice), b + (8 * tap * kColumns) + (2 * slice),
+                        Problem::kSeeded || step != 0 || part != 0);
         }
       }
       commit_products();
@@ -297,12 +309,21 @@ struct HopperMatmul {
     return sums[down(run) / 2][(across(run) * kRun / 2) + (i / 2)][(down(run) % 2 * 2) + (i % 2)];
   }
 
+  // The row of the result that a tile's row stands for, or one past them all.
+  KILN_INLINE int result_row(Corner corner, int row) const {
+    row += corner.m;
+    if constexpr (kTaps == 1) return row;
+    const Window window = Problem::window(args);
+    const int slide = (kTaps - 1) * window.dilation[0];
+    const int line = quotient(row, window.width);
+    return row + slide < (line + 1) * window.width ? row - (line * slide) : m;
+  }
   KILN_INLINE bool is_inside(Corner corner, int run) const {
-    return corner.m + row_of(run) < m && (kColumnsFit || corner.n + column_of(run) < n);
+    return result_row(corner, row_of(run)) < m && (kColumnsFit || corner.n + column_of(run) < n);
   }
   KILN_INLINE Corner nearest_inside(Corner corner, int run) const {
     const int column = corner.n + column_of(run);
-    return {op::min(corner.m + row_of(run), m - 1), kColumnsFit ? column : op::min(column, (n - 1) & -kRun)};
+    return {op::min(result_row(corner, row_of(run)), m - 1), kColumnsFit ? column : op::min(column, (n - 1) & -kRun)};
   }
 
   template <int kFirst, int kCount>
@@ -350,7 +371,7 @@ struct HopperMatmul {
   KILN_INLINE void finish_ragged(Sums& sums, Corner corner, const Finishers& finishers) const {
     auto& rows = shared.ragged[threadIdx.x / 32];
     const auto start_of = [&](int row) {
-      return Problem::result(args, 0, op::min(corner.m + row, m - 1), corner.n).pointer;
+      return Problem::result(args, 0, op::min(result_row(corner, row), m - 1), corner.n).pointer;
     };
     finish<0, kFirstBatch>(sums, finishers, corner, [&](int run, const auto& finisher, const auto& values) {
       const auto results = finisher(values);
@@ -362,7 +383,7 @@ struct HopperMatmul {
 #pragma unroll 4
       for (int i = 0; i < 8; ++i) {
         const int row = warp_row_of(run) + i;
-        rows.store(i, start_of(row), corner.m + row < m ? op::min(n - corner.n, kColumns) : 0);
+        rows.store(i, start_of(row), result_row(corner, row) < m ? op::min(n - corner.n, kColumns) : 0);
       }
       __syncwarp();
     });
