@@ -62,10 +62,16 @@ Sym Layouts::offset(Value value, const Coordinates& at) {
 Order Layouts::order_of_view(const Node& view) {
   const Value source = view.operands[0];
   const Sym offset = dense_offset(view.as<op::View>()->coordinates, source->shape, entries_[source->id].order);
+  // A list of indices along one dimension counts as steps of one.
+  const auto runs_along = [&](Value indices, int dimension) {
+    return dimension >= 0 && view.shape[dimension] != 1 && is_plain_view(indices) &&
+           indices->as<op::View>()->coordinates == Coordinates{axes_of(view.shape)[dimension]};
+  };
   const auto stepped = [&](int dimension) {
     return substitute(offset, [&](Sym leaf) {
       if (!leaf.varies()) return Sym(std::max<int64_t>(leaf.hint(), 2));
-      return Sym(leaf->kind == Sym::Kind::Axis && leaf->value == dimension);
+      return Sym(leaf->kind == Sym::Kind::Axis ? leaf->value == dimension
+                                               : runs_along(view.operands[leaf->value + 1], dimension));
     });
   };
   const Sym origin = stepped(-1);

@@ -72,6 +72,7 @@ class Fuser {
     int operations = 0;
     double elements_read = 0;
     bool reads_input = false;
+    bool gathers = false;
   };
 
   void measure_recomputation() {
@@ -83,6 +84,7 @@ class Fuser {
           cost.operations += recomputation_[operand->id].operations;
           cost.elements_read += recomputation_[operand->id].elements_read;
           cost.reads_input |= recomputation_[operand->id].reads_input;
+          cost.gathers |= recomputation_[operand->id].gathers || (node->is<op::View>() && node->operands.size() > 1);
         }
         if (const auto* map = node->as<op::Map>()) cost.operations += traits(map->op).costly ? kCostly : 1;
         if (node->is<op::View>()) cost.elements_read = std::min(cost.elements_read, usual_count(node->shape));
@@ -180,6 +182,12 @@ class Fuser {
     return std::ranges::count(accesses, accesses[0].group, &Access::group) == std::ssize(accesses);
   }
 
+  static double evaluations_of(const std::vector<Access>& accesses) {
+    double total = 0;
+    for (const Access& access : accesses) total += access.evaluations;
+    return total;
+  }
+
   static bool changes_with(const Coordinates& at, Sym axis) {
     return std::ranges::any_of(at, [&](Sym coordinate) {
       return std::ranges::any_of(leaves(coordinate),
@@ -205,6 +213,10 @@ class Fuser {
       const bool in_reduction = access.innermost->value == kInnerAxis;
       if (!hoisted && (costly ? repeats > 1.5 : in_reduction && repeats > 4 && cost.elements_read > 0)) return false;
     }
+    const bool blends =
+        node->is(ScalarOp::Add) && is_float(node->dtype) &&
+        std::ranges::all_of(node->operands, [&](Value part) { return recomputation_[part->id].gathers; });
+    if (blends && evaluations_of(accesses) >= 8 * count) return false;
     if (in_one_group(accesses)) return accesses.size() <= kMostPlaces;
     // Each kernel that reads a caller's tensor must be patched whenever that tensor moves.
     return map != nullptr && cost.operations <= 8 && cost.elements_read <= count &&
@@ -271,14 +283,12 @@ class Fuser {
   // A table that is read many times over is stored in the order in which its readers go through it.
   void suit_order_to(const std::vector<Access>& accesses, Value node) {
     std::vector<int> fastest;
-    double reads = 0;
     for (const Access& access : accesses) {
-      reads += access.evaluations;
       for (int axis = 0; axis < node->rank(); ++axis) {
-        if (changes_with({access.at[axis]}, access.innermost)) position_or_append(fastest, axis);
+        if (depends_on(access.at[axis], access.innermost)) position_or_append(fastest, axis);
       }
     }
-    if (fastest.size() != 1 || reads < 4 * usual_count(node->shape)) return;
+    if (fastest.size() != 1 || evaluations_of(accesses) < 4 * usual_count(node->shape)) return;
     Order order = layouts_.order(node);
     const auto place = std::ranges::find(order, fastest[0]);
     if (std::all_of(place + 1, order.end(), [&](int axis) { return node->shape[axis] == 1; })) return;

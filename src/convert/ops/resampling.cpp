@@ -115,9 +115,19 @@ Tensor resize_smoothly(const Call& c) {
     const Resize resize(c, axis, compute_type(c.dtype()));
     Tensor position = resize.corners ? resize.pixels * resize.scale : (resize.pixels + 0.5) * resize.scale - 0.5;
     if (kFilter == Filter::Linear) position = resize.unless_same_size(maximum(position, 0));
-    return taps_around(position.placed(axis, rank), kFilter);
+    return taps_around(position, kFilter);
   };
-  return blend(c, mapped(axes_between(2, rank), taps_along), Outside::Border);
+  // One dimension after the other, so that a great enlargement can store its rows and reuse them.
+  Tensor x = c.widened();
+  for (int axis = rank - 1; axis >= 2; --axis) {
+    Tensor total;
+    for (const auto& [pixel, weight] : taps_along(axis)) {
+      const Tensor part = x.take(axis, clamped_index(pixel, x.size(axis))) * weight.placed(axis, rank);
+      total = total ? total + part : part;
+    }
+    x = total;
+  }
+  return x;
 }
 
 // When the image shrinks, the filter widens by as much.
