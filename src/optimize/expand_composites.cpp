@@ -90,9 +90,13 @@ bool picks_from_product(const Node& node, const std::vector<std::vector<Value>>&
                         const std::vector<Value>& roots) {
   if (!node.is<op::View>() || node.operands.size() == 1 || node.as<op::View>()->valid != 1) return false;
   const Value product = node.operands[0];
-  return product->is<op::Matmul>() && product->operands.size() == 2 && users[product->id].size() == 1 &&
-         !contains(roots, product) && always(product->operands[0]->shape.back() <= 128) &&
-         always(2 * element_count(node.shape) <= element_count(product->shape));
+  if (!product->is<op::Matmul>() || product->operands.size() > 2 || users[product->id].size() > 1 ||
+      contains(roots, product))
+    return false;
+  // Tensor cores form all results far sooner than loops form a few, unless the matrices fill no tile.
+  const bool is_tiny = always(product->shape[product->rank() - 2] <= 32 & product->shape.back() <= 32);
+  return always(product->operands[0]->shape.back() <= 128) &&
+         always((is_tiny ? 2 : 128) * element_count(node.shape) <= element_count(product->shape));
 }
 
 Value picked_products(Builder& net, const Node& node, const std::vector<Value>& x) {
@@ -109,6 +113,20 @@ Value picked_products(Builder& net, const Node& node, const std::vector<Value>& 
   return contract(net, gathered(a, concatenated(slice_of(picked, 0, picked.size() - 1), {k})),
                   gathered(b, concatenated(slice_of(picked, 0, b->rank() - 2), {k, picked.back()})), 1, nullptr,
                   node.dtype);
+}
+
+// Indices that repeat are checked once. An empty tensor still has none.
+Value check_without_repeats(Builder& net, const Node& node, Value indices) {
+  Shape distinct = node.shape;
+  for (int axis = 0; axis < node.rank(); ++axis) {
+    if (!varies_along(indices, axis)) distinct[axis] = min(distinct[axis], 1);
+  }
+  if (distinct == node.shape) return nullptr;
+  const Value checked = net.copy(Node{node.op, node.dtype, distinct}, {net.view(indices, distinct, std::identity())});
+  return net.view(checked, node.shape, [&](Coordinates at) {
+    for (int axis = 0; axis < node.rank(); ++axis) at[axis] = distinct[axis] == node.shape[axis] ? at[axis] : 0;
+    return at;
+  });
 }
 
 Value plain_attention(Builder& net, const Node& node, const std::vector<Value>& x) {
@@ -151,6 +169,7 @@ Network expand_composites(const Network& network, const Target& target) {
   std::optional<Layouts> layouts;
   return rewrite(network, [&](Builder& net, const Node& node, const std::vector<Value>& x) -> Value {
     if (!layouts) layouts.emplace(net.network());
+    if (node.is<op::Check>()) return contains(roots, &node) ? nullptr : check_without_repeats(net, node, x[0]);
     if (node.is<op::Matmul>()) return is_thin(node) ? plain_matmul(net, node, x) : nullptr;
     if (node.is<op::Convolution>() && x[1]->shape[1] == 1 && node.as<op::Convolution>()->groups > 1) {
       return depthwise_convolution(net, *layouts, node, x);
