@@ -5,6 +5,7 @@ PYTHONPATH=tests python tests/operators/sweep.py --target cuda
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -202,10 +203,12 @@ def quiet_worker():
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
 
 
-def run_isolated(workers, options, case):
+def run_isolated(pools, workers, options, case):
     """Runs a case in this thread's own process, so that a crash is one case's failure."""
     if not hasattr(workers, "pool"):
-        workers.pool = ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), quiet_worker)
+        workers.pool = pools.enter_context(
+            ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), quiet_worker)
+        )
     try:
         return workers.pool.submit(run_entry, TARGETS[options.target], *case, options.samples, options.dynamic).result()
     except BrokenProcessPool:
@@ -225,9 +228,9 @@ def main():
     options = parser.parse_args()
     cases = [case for case in all_cases() if case[1] in options.dtypes and case[0] in (options.names or ENTRIES)]
     os.environ["OMP_NUM_THREADS"] = "1"
-    run = functools.partial(run_isolated, threading.local(), options)
     totals = collections.defaultdict(collections.Counter)
-    with ThreadPoolExecutor(options.jobs) as threads:
+    with contextlib.ExitStack() as pools, ThreadPoolExecutor(options.jobs) as threads:
+        run = functools.partial(run_isolated, pools, threading.local(), options)
         for outcome in threads.map(run, cases):
             for failure in outcome.failures[:2]:
                 print(f"FAILED {outcome.name} {outcome.dtype} {failure}", flush=True)
