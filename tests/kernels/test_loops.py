@@ -167,3 +167,34 @@ def test_group_norm_of_a_channels_last_tensor(target, groups, dtype):
         variance, mean = torch.var_mean(x[:1].double(), (2, 3))
         expected = F.group_norm(x.double().contiguous(), groups).to(dtype), variance.float(), mean.float()
         assert_same(compiled(x.to(target.device)), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.half, 64), (torch.half, 196), (torch.float32, 24), (torch.int8, 6)]
+)
+def test_large_transpositions(target, dtype, width):
+    def f(x, y):
+        return (x.mT + y).contiguous()
+
+    def tensors(batch, rows):
+        return tuple(torch.randint(-60, 60, size).to(dtype) for size in ((batch, rows, width), (batch, width, rows)))
+
+    sizes = [(2, 16), (3, 13), (600_000 // 200 // width + 1, 200), (2, 404)]
+    target.check(f, *(tensors(*size) for size in sizes), dynamic_shapes=({0: D, 1: D}, {0: D, 2: D}))
+
+
+def test_indices_that_repeat_are_still_checked(target):
+    def f(x, index):
+        return x.gather(2, index.expand(x.shape[0], -1, -1))
+
+    x, index = torch.randn(3, 4, 5), torch.randint(5, (1, 4, 6))
+    compiled = target.check(f, (x, index), (x[:0], index + 5), dynamic_shapes=({0: D}, None))
+    with pytest.raises(IndexError, match="5"):
+        compiled(*target.place((x, index * 0 + 5)))
+
+
+def test_a_few_very_long_rows_do_not_drift(target):
+    """The example hides that the rows may be few and long."""
+    compiled = target.compile(lambda x: x.sum(1), (torch.ones(300, 8),), dynamic_shapes=({0: D, 1: D},))
+    x = torch.full((2, 4_000_000), 0.1)
+    assert_same(compiled(x.to(target.device)), x.double().sum(1).float(), 2e-5)

@@ -97,7 +97,7 @@ std::vector<plan::Variant> emit_ampere_product(PlanWriter& writer, const Task& t
   const auto launch = [&](const Tiling& tiling) {
     const int shared = tiling.shared_bytes(b_along_k);
     const KernelText kernel{
-        .kind = text("mma_{}x{}", tiling.rows, tiling.columns),
+        .kind = text("mma_{}x{}{}", tiling.rows, tiling.columns, summary_of({product.store.value})),
         .library = std::string(kLibrary),
         .definitions = problem,
         .body = text("  Matmul<Problem, {}, {}, {}, {}, {}, {}, {}, {}>{{args}}.run();\n", tiling.rows, tiling.columns,

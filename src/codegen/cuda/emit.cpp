@@ -18,6 +18,21 @@ Substitution at_parameters(Printer& out, const std::vector<Parameter>& parameter
 
 }  // namespace
 
+std::string summary_of(const std::vector<Expr>& roots) {
+  using Kind = ExprNode::Kind;
+  constexpr size_t kMostWords = 4;
+  std::vector<std::string> words;
+  walk(roots, [&](Expr next) {
+    if (next->kind == Kind::Load && !next->inputs.empty()) position_or_append(words, std::string("_gather"));
+    if (next->kind == Kind::Reduce)
+      position_or_append(words, next->op == ScalarOp::Add ? "_sum" : text("_reduce_{}", next->op));
+    if (next->kind == Kind::Apply && next->op != ScalarOp::Div &&
+        (traits(next->op).costly || next->op == ScalarOp::Max))
+      position_or_append(words, text("_{}", next->op));
+  });
+  return join(slice_of(words, 0, std::min(words.size(), kMostWords)), "");
+}
+
 plan::KernelLaunch make_launch(PlanWriter& writer, const KernelText& kernel, Sym blocks,
                                std::vector<plan::Argument> arguments) {
   const bool mapped_tensors = kernel.tensor_maps > 0;

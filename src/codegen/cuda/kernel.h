@@ -17,6 +17,8 @@ struct KernelText {
   int tensor_maps = 0;      // The body sees them as `maps`.
 };
 
+// A few words for a kernel's name, such as "_sum_rsqrt", on what stands out in these expressions.
+std::string summary_of(const std::vector<Expr>& roots);
 plan::KernelLaunch make_launch(PlanWriter& writer, const KernelText& kernel, Sym blocks,
                                std::vector<plan::Argument> arguments);
 // Appends the variant, and compiles its kernels, only if some size can reach it. Returns whether it takes all sizes.

@@ -6,6 +6,7 @@
 
 #include "codegen/access.h"
 #include "codegen/cuda/approximate.h"
+#include "codegen/cuda/strips.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -14,7 +15,7 @@ namespace {
 using Kind = ExprNode::Kind;
 
 constexpr int kLoadsInFlight = 4;
-constexpr int kLargestWindow = 49;
+
 constexpr size_t kMostEarlyLoads = 12;
 
 // One of a thread's steps along an inner loop.
@@ -35,15 +36,20 @@ class BodyWriter {
         by_rows_(reduces_along_memory(loops, task, writer)),
         extents_(mapped(loops.rows, std::mem_fn(&Axis::extent))) {
     approximate_for(out_, loops.store);
-    if (style.strips) strip_ = strip_length(loops, pool_);
+    if (style.strips) strip_ = strip_of(writer, task, loops);
     if (style.vectors) choose_width();
-    if (strip_ > 1) extents_[extents_.size() - 2] = extents_[extents_.size() - 2] / strip_;
     extents_.back() = extents_.back() / row_width();
+    if (strip_.length > 1) {
+      out_.assume(equal(extents_[strip_.axis] % (strip_.length * strip_.neighbours), 0));
+      extents_[strip_.axis] = extents_[strip_.axis] / (strip_.length * strip_.neighbours);
+      extents_.emplace_back(strip_.neighbours);
+    }
     items_ = element_count(extents_);
-    if (strip_ > 1) out_.assume(items_ >= writer.target().processors * 384);
+    if (strip_.length > 1) out_.assume(items_ >= writer.target().processors * (reductions_.empty() ? 64 : 384));
     if (!reductions_.empty()) choose_members();
     // One narrow load for each thread would leave the memory idle.
-    const bool light = reductions_.empty() && width_ == 1 && collect(roots_of(loops.store), Kind::Load).size() <= 8;
+    const bool light = reductions_.empty() && width_ == 1 && strip_.length == 1 &&
+                       collect(roots_of(loops.store), Kind::Load).size() <= 8;
     units_ = light && !always(items_ < (1 << 18)) ? kLoadsInFlight : 1;
   }
 
@@ -71,7 +77,9 @@ class BodyWriter {
           std::ranges::any_of(axes, [&](const Axis& axis) { return is_contiguous(access, axis, pool_); });
       if (contiguous) smallest = std::min(smallest, byte_size(access->dtype));
     }
-    const int most = strip_ > 1 ? 4 : by_rows_ && loops_.column.extent == 1 && axes[0].extent.constant() ? 16 : 8;
+    const int most = strip_.length > 1 && !reductions_.empty()                            ? 4
+                     : by_rows_ && loops_.column.extent == 1 && axes[0].extent.constant() ? 16
+                                                                                          : 8;
     for (width_ = std::min(plan::kAlignment / smallest, most); width_ > 1; width_ /= 2) {
       Sym divides = 1;
       for (const Axis& axis : axes) divides = divides & equal(axis.extent % width_, 0);
@@ -163,6 +171,10 @@ class BodyWriter {
     const std::string identity = literal_text(identity_of(leader->op, leader->dtype), leader->dtype);
     out_.line("{} {}[] = {{{}}};", register_name(leader->dtype), totals, join(std::vector(group.size(), identity)));
     const auto bodies = mapped(group, [](Expr reduction) { return reduction->operands[0]; });
+    // A long sum would lose the low bits of each small element, so each batch is summed by itself first.
+    const bool in_batches =
+        leader->op == ScalarOp::Add && is_float(leader->dtype) && !fixed_rounds(leader->begin, leader->end);
+    const std::string sums = in_batches ? out_.fresh_name("sums") : totals;
     for_each_step(reduced_axis(leader).extent, leader->begin, leader->end, bodies, leader->index,
                   [&](const std::vector<Position>& positions) {
                     std::vector<Expr> elements;
@@ -173,12 +185,15 @@ class BodyWriter {
                       }
                     }
                     load_all(elements);
+                    if (in_batches) out_.line("{} {}[{}] = {{}};", register_name(leader->dtype), sums, group.size());
                     for (size_t i = 0; i < elements.size(); ++i) {
                       const Sym active = positions[i / group.size() / inner_width()].active;
-                      const std::string total = text("{}[{}]", totals, i % group.size());
+                      const std::string total = text("{}[{}]", sums, i % group.size());
                       const std::string sum = out_.accumulated(leader, elements[i], total);
                       out_.line("{}{} = {};", active == 1 ? "" : text("if ({}) ", out_.condition(active)), total, sum);
                     }
+                    for (size_t i = 0; in_batches && i < group.size(); ++i)
+                      out_.line("{0}[{2}] += {1}[{2}];", totals, sums, i);
                   });
     if (members_ != 1)
       out_.line("combine_threads<By_{}>({}, {}, {});", leader->op, totals, spacing_, out_.index(members_));
@@ -194,7 +209,7 @@ class BodyWriter {
         const auto needed = collect(other->inputs, Kind::Reduce);
         const bool alike = std::tie(other->op, other->dtype, other->index, other->begin, other->end) ==
                            std::tie(leader->op, leader->dtype, leader->index, leader->begin, leader->end);
-        if (alike && std::ssize(group) < std::max(16, 8 * strip_) &&
+        if (alike && std::ssize(group) < std::max(16, 8 * strip_.length) &&
             std::ranges::find_first_of(needed, waiting) == needed.end())
           group.push_back(other);
       }
@@ -249,11 +264,14 @@ class BodyWriter {
       out_.line("const {0} item{1} = op::min<{0}>(item + {2}, {3} - 1);", type, unit, unit * kBlockThreads, items);
       const Coordinates first = unflatten(out_.variable(items_, text("item{}", unit)), extents_);
       const bool shared = members_ != 1 && loops_.column.extent == 1;
-      for (int window = 0; window < strip_; ++window) {
+      for (int window = 0; window < strip_.length; ++window) {
         vectors.push_back(mapped(row_major(row_width()), [&](int lane) {
           Coordinates at = first;
+          if (strip_.length > 1) {
+            at[strip_.axis] = (at[strip_.axis] * strip_.neighbours + at.back()) * strip_.length + window;
+            at.pop_back();
+          }
           at.back() = at.back() * row_width() + lane;
-          if (strip_ > 1) at[at.size() - 2] = at[at.size() - 2] * strip_ + window;
           Substitution here(pool_, mapped(loops_.rows, std::mem_fn(&Axis::variable)), at);
           return substituted(loops_.store, here);
         }));
@@ -264,6 +282,7 @@ class BodyWriter {
     if (loops_.column.extent == 1) {
       upcoming_ = roots_of_all(vectors);
       out_.vectorize_loads(upcoming_, row_width(), true);
+      if (reductions_.empty()) out_.vectorize_loads(upcoming_, strip_.length, true);
       print_all_reductions(upcoming_);
       return print_all_stores(vectors, active);
     }
@@ -292,7 +311,7 @@ class BodyWriter {
   Shape extents_;
   int width_ = 1;
   Sym items_;
-  int strip_ = 1;
+  Strip strip_;
   int units_ = 1;  // Items for each thread.
   Sym members_ = 1;
   int spacing_ = 1;  // Between an item's members.
@@ -302,23 +321,6 @@ class BodyWriter {
 };
 
 }  // namespace
-
-int strip_length(const Loops& loops, ExprPool& pool) {
-  const auto reductions = collect(roots_of(loops.store), Kind::Reduce);
-  if (reductions.size() != 1 || loops.rows.size() < 2 || loops.column.extent != 1) return 1;
-  const Expr reduction = reductions[0];
-  const Axis& along = loops.rows[loops.rows.size() - 2];
-  if (!along.extent.constant() || !always(reduction->end <= kLargestWindow & reduction->end >= 9)) return 1;
-  // A load that is the same for all windows, such as a weight, is what makes it pay.
-  const auto loads = collect(reduction->operands, Kind::Load);
-  const bool shares = std::ranges::any_of(loads, [&](Expr load) { return !contains(load->free_axes, along.variable); });
-  if (!shares || !std::ranges::all_of(loads, [&](Expr load) { return is_contiguous(load, loops.rows.back(), pool); }))
-    return 1;
-  for (const int length : {7, 4, 5, 6, 3, 2}) {
-    if (along.extent % length == 0) return length;
-  }
-  return 1;
-}
 
 LoopBody emit_loop_body(PlanWriter& writer, const Task& task, const Loops& loops, LoopStyle style) {
   return BodyWriter(writer, task, loops, style).write();

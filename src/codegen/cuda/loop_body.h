@@ -7,7 +7,7 @@ namespace kiln::cuda {
 struct LoopStyle {
   bool vectors;
   bool narrow;
-  // A thread takes a strip of neighbouring windows, which share their loads. It applies only where there are many.
+  // A thread takes a strip of rows. It applies only where there are many.
   bool strips = false;
 };
 
@@ -21,8 +21,6 @@ struct LoopBody {
   bool uses_segments = false;
 };
 
-// How many windows a strip has, or 1 for loops that gain nothing from strips.
-int strip_length(const Loops& loops, ExprPool& pool);
 LoopBody emit_loop_body(PlanWriter& writer, const Task& task, const Loops& loops, LoopStyle style);
 
 // The loops' one reduction, if it is over segments in the form that the next two take.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "codegen/cuda/loop_body.h"
+#include "codegen/cuda/strips.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -12,7 +13,7 @@ constexpr std::string_view kSegmentsLibrary =
     ;
 
 // The first arguments say where each part's blocks end. Parts with the same code call one function.
-plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBody>& parts) {
+plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBody>& parts, const std::string& summary) {
   std::vector<std::string> functions;
   std::vector<std::vector<const LoopBody*>> callers;
   for (const LoopBody& part : parts) {
@@ -20,16 +21,16 @@ plan::KernelLaunch combined_launch(PlanWriter& writer, const std::vector<LoopBod
     callers.resize(functions.size());
     callers[function].push_back(&part);
   }
-  KernelText kernel{.kind = "loops", .resident_blocks = 2};
+  KernelText kernel{.kind = "loops" + summary, .resident_blocks = 2};
   for (size_t i = 0; i < functions.size(); ++i)
     kernel.definitions += text("KILN_INLINE void part{}{}", i, functions[i]);
   if (std::ranges::any_of(parts, &LoopBody::uses_segments)) {
     kernel.kind = "segments";
     kernel.library = kSegmentsLibrary;
     kernel.resident_blocks = 4;
-  }
-  if (writer.precedes_product() && writer.target().has_dependent_launch() && kernel.kind == "loops")
+  } else if (writer.precedes_product() && writer.target().has_dependent_launch()) {
     kernel.body = text("  release_next_kernel_early({});\n", writer.target().processors);
+  }
   const auto launch = [&](Sym blocks, std::vector<plan::Argument> arguments) {
     plan::KernelLaunch result = make_launch(writer, kernel, blocks, std::move(arguments));
     result.shared_bytes = std::ranges::max(parts, {}, &LoopBody::shared_bytes).shared_bytes;
@@ -72,9 +73,10 @@ std::vector<plan::Variant> emit_loops(PlanWriter& writer, const std::vector<Loop
     return std::pair(LoopBody{}, emit_loop_body(writer, *tasks[i].task, merged[i], style));
   };
 
+  const std::string summary = summary_of(roots_of(merged[0].store));
   std::vector<plan::Variant> variants;
   std::vector<LoopStyle> styles{{true, true}, {false, true}, {false, false}};
-  if (tasks.size() == 1 && strip_length(merged[0], *tasks[0].task->pool) > 1)
+  if (tasks.size() == 1 && strip_of(writer, *tasks[0].task, merged[0]).length > 1)
     styles.insert(styles.begin(), {true, true, true});
   for (const LoopStyle style : styles) {
     std::vector<LoopBody> early_parts;
@@ -88,8 +90,8 @@ std::vector<plan::Variant> emit_loops(PlanWriter& writer, const std::vector<Loop
       parts.push_back(std::move(part));
     }
     if (never(variant.when) || (!variants.empty() && variants.back().when == variant.when)) continue;
-    if (!early_parts.empty()) variant.launches.emplace_back(combined_launch(writer, early_parts));
-    variant.launches.emplace_back(combined_launch(writer, parts));
+    if (!early_parts.empty()) variant.launches.emplace_back(combined_launch(writer, early_parts, summary));
+    variant.launches.emplace_back(combined_launch(writer, parts, summary));
     variants.push_back(variant);
     if (always(variant.when)) break;
   }
