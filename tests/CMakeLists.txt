@@ -1,7 +1,8 @@
 file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.cpp)
 add_library(kiln_simulator MODULE ${simulator_sources})
 embed_kernel_library(kiln_simulator "${CMAKE_CURRENT_SOURCE_DIR}")
-target_compile_options(kiln_simulator PRIVATE -O2)
+# Sanitizers cannot follow its fibers.
+target_compile_options(kiln_simulator PRIVATE -O2 -fno-sanitize=all)
 # Its calls to its own CUDA functions must not reach a real driver in the same process.
 target_link_options(kiln_simulator PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)
 target_link_libraries(kiln_simulator PRIVATE kiln)

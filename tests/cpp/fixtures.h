@@ -9,6 +9,9 @@
 namespace kiln::testing {
 
 enum class Machine : uint8_t { Cpu, Simulator };
+inline std::string machine_name(const ::testing::TestParamInfo<Machine>& info) {
+  return info.param == Machine::Cpu ? "Cpu" : "Simulator";
+}
 
 std::string simulator_path();
 const SharedLibrary& simulator_library();

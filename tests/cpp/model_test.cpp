@@ -135,7 +135,7 @@ TEST_P(Api, RefusesAnOutputThatLiesOnAnInput) {
   EXPECT_EQ(*indices.storage, (Numbers{2, 0, 30, 10}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Machines, Api, ::testing::Values(Machine::Cpu, Machine::Simulator));
+INSTANTIATE_TEST_SUITE_P(, Api, ::testing::Values(Machine::Cpu, Machine::Simulator), machine_name);
 
 TEST(Builder, RefusesAxesThatATensorLacks) {
   Builder net;

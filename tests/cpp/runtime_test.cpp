@@ -12,8 +12,7 @@ class Runtime : public ::testing::TestWithParam<Machine> {
   PlanWriter writer{GetParam()};
   plan::Plan& plan = writer.plan;
 };
-INSTANTIATE_TEST_SUITE_P(, Runtime, ::testing::Values(Machine::Cpu, Machine::Simulator),
-                         [](const auto& info) { return info.param == Machine::Cpu ? "Cpu" : "Simulator"; });
+INSTANTIATE_TEST_SUITE_P(, Runtime, ::testing::Values(Machine::Cpu, Machine::Simulator), machine_name);
 
 TEST_P(Runtime, FollowsSizesThatGrowAndShrinkToNothing) {
   for (const bool separate_buffers : {false, true}) {
