@@ -1,5 +1,7 @@
 #include "tree.h"
 
+#include <cmath>
+
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -37,11 +39,17 @@ void flatten_dict(const Tree& tree, nb::handle value, Slots slots) {
   }
 }
 
+// Python's == takes -0.0 for 0.0, and no NaN for another.
+bool is_same_constant(nb::handle value, nb::handle expected) {
+  if (!value.equal(expected)) return !value.equal(value) && !expected.equal(expected);
+  return !nb::isinstance<nb::float_>(value) ||
+         std::signbit(nb::cast<double>(value)) == std::signbit(nb::cast<double>(expected));
+}
+
 void check_constant(const Tree& tree, nb::handle value) {
   const nb::handle expected = tree.detail;
   if (value.is(expected)) return;
-  const auto is_nan = [](nb::handle number) { return !number.equal(number); };
-  if (value.type().is(expected.type()) && (value.equal(expected) || (is_nan(value) && is_nan(expected)))) return;
+  if (value.type().is(expected.type()) && is_same_constant(value, expected)) return;
   fail(Fault::Input, "input {} was fixed at {} when the model was traced, and is {}", tree.name,
        nb::repr(expected).c_str(), nb::repr(value).c_str());
 }

@@ -237,3 +237,10 @@ def test_a_transposed_convolution_that_is_cropped_to_nothing(target):
 
     runs = [(torch.randn(2, 16, 24, width), torch.randn(16, 1, 2, 2)) for width in (5, 1)]
     target.compare(target.compile(model, runs[0], dynamic_shapes=({3: D}, None)), reference, runs)
+
+
+def test_a_fixed_zero_keeps_its_sign():
+    x = torch.ones(2)
+    compiled = CPU.check(lambda x, zero: x.copysign(zero), (x, -0.0))
+    with pytest.raises(torch_kiln.InputError, match=r"fixed at -0\.0 .* and is 0\.0"):
+        compiled(x, 0.0)
