@@ -231,7 +231,10 @@ class TaskWriter {
         read.push_back(at[i + 2] * window->stride[i] + tap[i] * window->dilation[i] - window->padding[i]);
         if (window->padding[i] != 0) inside = inside & within({read.back()}, {a->shape[i + 2]});
       }
-      a_element = stored(a, read, inside);
+      // A view forgets the stride of a size of 1, and the libraries and TMA find the tensor's start through it.
+      const Sym start = layouts_.offset(a, Coordinates(rank));
+      a_element =
+          load(buffer_of_[storage_of(a)->id], start + dense_offset(read, a->shape, channels_last(rank)), inside);
       b_element = stored(b, concatenated({at[1], tap.back()}, slice_of(tap, 0, rank - 2)));
     } else {
       const Shape groups = slice_of(b->shape, 0, b->rank() - 2);

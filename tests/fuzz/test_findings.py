@@ -1,7 +1,10 @@
 """Each fault that the hunt has found, in its least form."""
 
+import pickle
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 from harness import CPU
@@ -63,3 +66,31 @@ def test_a_long_sum_of_floats_does_not_drift(axis):
     compiled = CPU.compile(model, [torch.ones(8, 9)], dynamic_shapes=[[Dim.DYNAMIC] * 2])
     x = torch.full((1_000_000, 2) if axis == 0 else (2, 1_000_000), 0.1)
     torch.testing.assert_close(compiled(x).double(), model(x.double()), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.half])
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (9, 1)])
+def test_a_padded_convolution_along_a_size_of_one(target, size, dtype):
+    def model(x, weight):
+        return F.conv2d(x, weight, padding=1), F.conv1d(x[:, :3, 0, :1].cumsum(1), weight[:, :3, 0], None, 2, 1)
+
+    whole = [torch.randint(-2, 3, shape).to(dtype) for shape in ((40, 64, *size), (64, 64, 3, 3))]
+    target.check(model, whole)
+
+
+def test_nothing_is_copied_into_an_empty_tensor(target):
+    arguments = torch.zeros(0, 0), torch.zeros(3, dtype=torch.int64), torch.zeros(0, 3)
+    target.check(lambda x, index, source: x.index_copy(1, index, source), arguments)
+
+
+def test_an_empty_weight_is_saved():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.empty = torch.nn.Buffer(torch.zeros(7, 2, 0, 2))
+
+        def forward(self, x):
+            return torch.cat([x, self.empty], 1)
+
+    x = torch.zeros(7, 6, 0, 2)
+    CPU.compare(pickle.loads(pickle.dumps(CPU.compile(Model(), [x]))), Model(), [(x,)])
