@@ -244,3 +244,20 @@ def test_a_fixed_zero_keeps_its_sign():
     compiled = CPU.check(lambda x, zero: x.copysign(zero), (x, -0.0))
     with pytest.raises(torch_kiln.InputError, match=r"fixed at -0\.0 .* and is 0\.0"):
         compiled(x, 0.0)
+
+
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 2, 1), (4, 2, 1), (2, 3, 1), (3, 2, 2), (3, 3, 2)])
+def test_a_transposed_convolution_spreads_no_nan(target, taps, stride, dilation):
+    def model(x, weight, bias):
+        return torch.conv_transpose2d(x, weight, bias, stride, 1, 1, 2, dilation)
+
+    x, weight, bias = torch.randn(2, 16, 5, 6), torch.randn(16, 8, taps, taps), torch.randn(16)
+    x[0, 0, 2, 3], x[1, 9, 4, 0] = torch.nan, torch.inf
+    # The plain definition, since PyTorch's own kernels differ in where they multiply by zero.
+    expected = torch.zeros(2, 2, 8, 40, 40)
+    for i, j in itertools.product(range(taps), repeat=2):
+        products = (x.view(2, 2, 8, 1, 5, 6) * weight[:, :, i, j].view(2, 8, 8, 1, 1)).sum(2)
+        expected[..., i * dilation :: stride, j * dilation :: stride][..., :5, :6] += products
+    actual = target.compile(model, (x, weight, bias))(*target.place((x, weight, bias)))
+    height, width = model(x, weight, bias).shape[2:]
+    assert_same(actual, expected.flatten(1, 2)[..., 1 : 1 + height, 1 : 1 + width] + bias[:, None, None])

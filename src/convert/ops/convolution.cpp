@@ -1,4 +1,6 @@
 // Convolutions, plain and transposed, and the operators that move their patches.
+#include <numeric>
+
 #include "convert/ops/families.h"
 
 namespace kiln::ops {
@@ -29,55 +31,131 @@ Tensor forward(const Call& c, Tensor x, Tensor weight, Tensor bias) {
   return convolve(x, weight, bias, window, before, after);
 }
 
-// Outputs at the same position modulo the stride, which is their phase, use the same few taps. So one convolution of
-// stride 1 computes each phase as a channel of its own, with no work on inserted zeros, and a view interleaves them.
-Tensor transposed(const Call& c, Tensor x, Tensor weight, Tensor bias) {
-  const int count = weight.rank() - 2;
-  const Shape stride = c.sizes("stride", count);
-  const Shape padding = c.sizes("padding", count);
-  const Shape extra = c.sizes("output_padding", count);
-  const auto dilation = c.integers("dilation", count);
-  op::Convolution window{.stride = std::vector<int64_t>(count, 1), .groups = c.integer("groups")};
-  const Sym phases = element_count(stride);
-  const Sym inputs = weight.size(0) / window.groups;
-  const Sym channels = weight.size(1) * window.groups;
-  Shape filters{channels * phases, inputs};
-  Shape result{x.size(0), channels};
-  Shape reach;
-  for (int i = 0; i < count; ++i) {
-    const Sym span = (weight.size(i + 2) - 1) * dilation[i] + 1;
-    window.dilation.push_back(stride[i] == 1 ? dilation[i] : 1);
-    filters.push_back(ceil_div(ceil_div(span + max(extra[i] - padding[i], 0), stride[i]) - 1, window.dilation[i]) + 1);
-    reach.push_back((filters.back() - 1) * window.dilation[i]);
-    result.push_back((x.size(i + 2) - 1) * stride[i] + span - 2 * padding[i] + extra[i]);
-    c.require(x.size(i + 2) > 0, "the input's spatial dimensions must not be empty");
-    c.require(result.back() >= 0, text("the output's size {} must not be negative", result.back()));
+// Along one axis of a transposed convolution, the results at the same position modulo the stride have one phase, and
+// use the same few taps. These are neighbouring phases with equally many.
+struct Phases {
+  int64_t first, count;
+  int64_t first_tap, tap_step;  // Of the first phase.
+  Sym taps;
+  int64_t delay, dilation;  // In pixels of the input.
+};
+
+std::vector<Phases> phases_along(Sym taps, int64_t stride, int64_t dilation) {
+  const int64_t common = std::gcd(stride, dilation);
+  std::vector<Phases> all;
+  for (int64_t tap = 0; tap < stride / common && !always(taps <= tap); ++tap) {
+    const Phases next{tap * dilation % stride,
+                      1,
+                      tap,
+                      stride / common,
+                      ceil_div(taps - tap, stride / common),
+                      tap * dilation / stride,
+                      dilation / common};
+    if (dilation == 1 && !all.empty() && all.back().taps == next.taps) {
+      ++all.back().count;
+    } else {
+      all.push_back(next);
+    }
+  }
+  return all;
+}
+
+// A convolution of stride 1 computes each phase as channels of its own, and a view interleaves them. So there is no
+// work on inserted zeros, and no tap of zero weight, which would spread a NaN.
+class Transposed {
+ public:
+  Transposed(const Call& c, Tensor x, Tensor weight, Tensor bias)
+      : c_(c),
+        x_(x),
+        weight_(weight),
+        bias_(bias),
+        groups_(c.integer("groups")),
+        stride_(c.integers("stride", x.rank() - 2)),
+        padding_(c.sizes("padding", x.rank() - 2)),
+        shape_{x.size(0), weight.size(1) * groups_} {
+    const Shape extra = c.sizes("output_padding", x.rank() - 2);
+    const auto dilation = c.integers("dilation", x.rank() - 2);
+    for (int i = 0; i + 2 < x.rank(); ++i) {
+      const Sym span = (weight.size(i + 2) - 1) * dilation[i] + 1;
+      shape_.push_back((x.size(i + 2) - 1) * stride_[i] + span - 2 * padding_[i] + extra[i]);
+      c.require(stride_[i] > 0 && dilation[i] > 0, "the stride and the dilation must be positive");
+      c.require(x.size(i + 2) > 0, "the input's spatial dimensions must not be empty");
+      c.require(shape_.back() >= 0, text("the output's size {} must not be negative", shape_.back()));
+      phases_.push_back(phases_along(weight.size(i + 2), stride_[i], dilation[i]));
+    }
   }
 
-  const auto offset = [&](const Coordinates& at, int i) {
-    return unflatten(at[0] % phases, stride)[i] + (reach[i] - at[i + 2] * window.dilation[i]) * stride[i];
-  };
-  const auto tap = [&](const Coordinates& at) {
-    const Sym channel = at[0] / phases;
-    Coordinates source{channel / weight.size(1) * inputs + at[1], channel % weight.size(1)};
-    for (int i = 0; i < count; ++i) source.push_back(offset(at, i) / dilation[i]);
-    return source;
-  };
-  const auto is_tap = [&](const Coordinates& at) {
-    Sym holds = 1;
-    for (int i = 0; i < count; ++i) {
-      holds = holds & equal(offset(at, i) % dilation[i], 0) & offset(at, i) / dilation[i] < weight.size(i + 2);
+  Tensor result() const {
+    // What no tap reaches.
+    return filled_in(bias_ ? bias_.placed(1, x_.rank()).broadcast(shape_) : c_.full(shape_, 0, x_.dtype()), {});
+  }
+
+ private:
+  Tensor filled_in(Tensor result, const std::vector<Phases>& chosen) const {
+    if (chosen.size() < phases_.size()) {
+      for (const Phases& next : phases_[chosen.size()]) result = filled_in(result, concatenated(chosen, {next}));
+      return result;
     }
-    return holds;
-  };
-  if (bias) bias = bias.unsqueeze(1).broadcast({channels, phases}).flattened();
-  return convolve(x, weight.view(filters, tap, is_tap), bias, window, reach, reach).view(result, [&](Coordinates at) {
-    for (int i = 0; i < count; ++i) {
-      at[1] = at[1] * stride[i] + (at[i + 2] + padding[i]) % stride[i];
-      at[i + 2] = (at[i + 2] + padding[i]) / stride[i];
+    const Tensor sums = convolved(chosen);
+    const Shape counts = mapped(chosen, [](const Phases& each) { return Sym(each.count); });
+    const auto phase_at = [&](const Coordinates& at) {
+      return mapped(row_major(chosen.size()),
+                    [&](int i) { return (at[i + 2] + padding_[i]) % stride_[i] - chosen[i].first; });
+    };
+    const auto source = [&](Coordinates at) {
+      const Sym width = weight_.size(1);
+      const Sym group = groups_ == 1 ? 0 : at[1] / width;
+      at[1] = (group * element_count(counts) + flatten(phase_at(at), counts)) * width + at[1] - group * width;
+      for (size_t i = 0; i < chosen.size(); ++i) at[i + 2] = (at[i + 2] + padding_[i]) / stride_[i] - chosen[i].delay;
+      return at;
+    };
+    const auto is_reached = [&](const Coordinates& at) {
+      Sym holds = within(phase_at(at), counts) &
+                  within(slice_of(source(at), 2, at.size()), slice_of(sums.shape(), 2, at.size()));
+      for (const Phases& each : chosen) holds = holds & each.taps > 0;
+      return holds;
+    };
+    return where(x_.with(c_.net.iota(shape_, is_reached, DType::Bool)), sums.view(shape_, source, is_reached), result);
+  }
+
+  // Its channels are [group, phase, channel].
+  Tensor convolved(const std::vector<Phases>& chosen) const {
+    const Shape counts = mapped(chosen, [](const Phases& each) { return Sym(each.count); });
+    const Shape channels{groups_, element_count(counts), weight_.size(1)};
+    Shape filters{element_count(channels), weight_.size(0) / groups_};
+    op::Convolution window{.stride = std::vector<int64_t>(chosen.size(), 1), .groups = groups_};
+    Shape reach;
+    for (const Phases& each : chosen) {
+      filters.push_back(max(each.taps, 1));
+      window.dilation.push_back(each.dilation);
+      reach.push_back((filters.back() - 1) * each.dilation);
     }
-    return at;
-  });
+    const auto tap = [&](const Coordinates& at) {
+      const Coordinates channel = unflatten(at[0], channels);
+      const Coordinates phase = unflatten(channel[1], counts);
+      Coordinates source{channel[0] * filters[1] + at[1], channel[2]};
+      for (size_t i = 0; i < chosen.size(); ++i) {
+        const Sym reversed = filters[i + 2] - 1 - at[i + 2];
+        source.push_back(min(chosen[i].first_tap + phase[i] + reversed * chosen[i].tap_step,
+                             weight_.size(static_cast<int>(i) + 2) - 1));
+      }
+      return source;
+    };
+    const Tensor bias = bias_ ? bias_.reshape({groups_, 1, channels[2]}).broadcast(channels).flattened() : bias_;
+    return convolve(x_, weight_.view(filters, tap), bias, window, reach, reach);
+  }
+
+  const Call& c_;
+  Tensor x_, weight_, bias_;
+  int64_t groups_;
+  std::vector<int64_t> stride_;
+  Shape padding_;
+  Shape shape_;
+  std::vector<std::vector<Phases>> phases_;  // For each spatial axis.
+};
+
+Tensor transposed(const Call& c, Tensor x, Tensor weight, Tensor bias) {
+  return Transposed(c, x, weight, bias).result();
 }
 
 Tensor convolution(const Call& c) {
