@@ -82,6 +82,7 @@ int64_t bytes_in(std::span<const int64_t> shape, DType type) {
 }
 
 bool is_dense(const TensorView& tensor, const Order& order) {
+  if (std::ranges::count(tensor.shape, 0) > 0) return true;
   int64_t stride = 1;
   for (const int axis : std::views::reverse(order)) {
     if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;

@@ -158,7 +158,7 @@ def _rightly_refused(message, exported, chosen, inputs):
         return int(named[1])
     try:
         exported.module()(inputs)
-    except (AssertionError, RuntimeError):
+    except (AssertionError, RuntimeError, ZeroDivisionError):  # A guard may divide by a size.
         return int(named[1])
     return None
 

@@ -162,6 +162,8 @@ Tensor scatter(const Call& c) {
 Tensor scatter_slices(const Call& c) {
   const Tensor x = c.tensor().at_least_1d();
   const int axis = c.axis("dim");
+  // With nothing to copy, PyTorch does not look at the indices.
+  if (c.named("index_copy") && c.tensor("source").count() == 0) return x;
   Index index = c.checked(c.tensor("index").at_least_1d(), x, axis, c.named("index_fill"));
   Tensor updates = c.element("source|value");
   if (c.has("alpha") && c.number("alpha") != 1) updates = (updates.widened() * c.widened("alpha")).to(x.dtype());
