@@ -22,6 +22,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def matmul_tf32():
+    """An export inside torch.backends.flags would leave TF32 on for the tests that follow."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, and PyTorch sees none")

@@ -91,12 +91,12 @@ def test_float32_products_keep_all_their_bits_and_their_infinities(target):
 
 
 @pytest.mark.parametrize("target", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.usefixtures("matmul_tf32")
 def test_tf32_products_are_as_close_as_tf32_allows(target):
     layers = [nn.Conv2d(3, 40, 3, 2), Residual(40), nn.Conv2d(40, 96, 1), Residual(96), nn.Flatten(2)]
     model = nn.Sequential(*layers, nn.Linear(64, 72), Block(72, 272))
     runs = [(torch.randn(batch, 3, 17, 17),) for batch in (2, 1, 600 if target.device == "cuda" else 3)]
-    with torch.backends.flags(fp32_precision="tf32"):
-        check(target, model, runs, torch.float32, ({0: D},), like=torch.float16, disable_tf32=False)
+    check(target, model, runs, torch.float32, ({0: D},), like=torch.float16, disable_tf32=False)
 
 
 def test_integer_products_are_exact(target):
@@ -292,11 +292,11 @@ def test_picked_products_are_formed_where_they_are_picked(target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+@pytest.mark.usefixtures("matmul_tf32")
 def test_large_products_with_rows_that_are_not_aligned(dtype):
     runs = [(torch.randn(rows, 136),) for rows in (2, 77, 3001)]
-    with torch.backends.flags(fp32_precision="tf32"):
-        model = nn.Sequential(nn.Linear(136, 2005), nn.GELU())
-        check(CUDA, model, runs, dtype, ({0: D},), like=torch.half, disable_tf32=False)
+    model = nn.Sequential(nn.Linear(136, 2005), nn.GELU())
+    check(CUDA, model, runs, dtype, ({0: D},), like=torch.half, disable_tf32=False)
 
 
 @pytest.mark.gpu

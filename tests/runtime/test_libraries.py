@@ -123,12 +123,9 @@ def test_a_live_weight_that_moves_is_followed():
         model.layer.weight.data = torch.randn(64, 64, device="cuda") / 8
 
 
-def test_tf32_is_used_only_when_asked():
+def test_tf32_is_used_only_when_asked(request):
     a, b = torch.full((256, 256), 1 + 2**-16, device="cuda"), torch.eye(256, device="cuda")
     program = GPU.export(lambda a, b: a @ b, (a, b))
     assert torch.equal(torch_kiln.dynamo.compile(program)(a, b), a)
-    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
-    try:
-        assert torch.equal(torch_kiln.dynamo.compile(program)(a, b), torch.ones_like(a))
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+    request.getfixturevalue("matmul_tf32")
+    assert torch.equal(torch_kiln.dynamo.compile(program)(a, b), torch.ones_like(a))
