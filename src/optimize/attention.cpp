@@ -136,7 +136,7 @@ Value as_addends(Builder& net, Value mask, DType type) {
 
 bool has_attention_kernel(Value q, Value k, Value v, const Target& target) {
   const auto fits = [&](Sym width) {
-    return width.constant() && width.hint() % 8 == 0 && width.hint() > 0 && width.hint() * byte_size(q->dtype) <= 512;
+    return width.constant() && width.hint() % 8 == 0 && width.hint() > 0 && width.hint() <= 512 / byte_size(q->dtype);
   };
   return target.has_tensor_cores_for(q->dtype) && fits(q->shape[3]) && fits(v->shape[3]) &&
          (q->shape[1] / k->shape[1]).constant();

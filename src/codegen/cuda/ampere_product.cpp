@@ -39,7 +39,7 @@ std::vector<Tiling> tilings(const Product& product, const Target& target, bool b
   // A shallow product is bound by memory, and needs many blocks in flight rather than large ones.
   const bool narrow =
       columns <= 96 || depth <= 128 ||
-      (product.n.extent.constant() && round_up(columns, 64).hint() * 5 <= round_up(columns, 128).hint() * 4);
+      (product.n.extent.constant() && (round_up(columns, 64) * 5 <= round_up(columns, 128) * 4).hint() != 0);
   if (narrow) all[0] = {128, 64, 32, 4, 2, 1, 4};
   if (columns <= 32 || (columns > 64 && columns <= 96))
     all[0] = {128, static_cast<int>(round_up(columns, 16).hint()), 32, 8, 1, 1, 4};

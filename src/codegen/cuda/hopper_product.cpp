@@ -3,6 +3,7 @@
 #include <map>
 
 #include "codegen/cuda/product.h"
+#include "codegen/cuda/seeds.h"
 #include "codegen/cuda/wgmma.h"
 #include "support/containers.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 constexpr std::string_view kLibrary =
 #include "codegen/cuda/library/tiles.cuh.inc"
+
+#include "codegen/cuda/library/ragged_rows.cuh.inc"
 
 #include "codegen/cuda/library/hopper_matmul.cuh.inc"
     ;
@@ -31,36 +34,6 @@ struct Tiling {
 
   bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
 };
-
-// Splits off what is added to the product before anything else happens to it: the bias and a residual.
-std::optional<std::pair<Product, std::vector<Expr>>> with_seeds(const Product& product, ExprPool& pool) {
-  using Kind = ExprNode::Kind;
-  const auto uncast = [](Expr value) {
-    return value->kind == Kind::Apply && value->op == ScalarOp::Cast && is_float(value->operands[0]->dtype)
-               ? value->operands[0]
-               : value;
-  };
-  Expr sum = product.accumulator;
-  std::vector<Expr> seeds;
-  walk({product.store.value}, [&](Expr next) {
-    if (next->kind != Kind::Apply || next->op != ScalarOp::Add || compute_type(next->dtype) != DType::F32) return;
-    for (int side = 0; side < 2; ++side) {
-      const Expr other = uncast(next->operands[1 - side]);
-      if (uncast(next->operands[side]) != sum || other->kind != Kind::Load || other->dtype != product.a->dtype ||
-          seeds.size() == 2)
-        continue;
-      seeds.push_back(other);
-      sum = next;
-      return;
-    }
-  });
-  Product seeded = product;
-  seeded.accumulator = pool.add({.kind = Kind::Product, .dtype = DType::F32, .slot = -1});
-  Substitution rest(pool, {}, {});
-  seeded.store = substituted(product.store, rest.replace(sum, pool.cast(seeded.accumulator, sum->dtype)));
-  const bool needs_bare_product = contains(collect({seeded.store.value}, Kind::Product), product.accumulator);
-  return seeds.empty() || needs_bare_product ? std::nullopt : std::optional(std::pair(seeded, seeds));
-}
 
 class HopperWriter {
  public:
@@ -307,10 +280,10 @@ class HopperWriter {
     // With no padding or gaps, the taps along a line are one run of memory, which fills a step better.
     const Sym merged = padding[0] == 0 && dilation[0] == 1 && x[1] % depth_ != 0 ? std::exchange(taps[0], 1) : 1;
     const Sym channels = x[1] * merged;
-    if (2 * channels.hint() < depth_) return false;
+    if (channels.hint() < depth_ / 2) return false;
     plan::TensorMap::Window corners{};
     for (int i = 0; i < 2; ++i) {
-      const int64_t span = (taps[i].hint() - 1) * dilation[i];
+      const int64_t span = ((taps[i] - 1) * dilation[i]).hint();
       // The limits of the descriptor's fields.
       if (stride[i] > 8 || span > 127 || padding[i] > 127) return false;
       corners.lower_corner[i] = static_cast<int>(-padding[i]);

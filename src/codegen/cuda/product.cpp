@@ -54,7 +54,7 @@ Sym sizes_on_trial(const Target& target, const Task& task, const Product& produc
       task.pool->any_of([](const ExprNode& load) { return load.kind == ExprNode::Kind::Load && !load.inputs.empty(); });
   Sym near = target.tunes && worth_it && !gathers;
   for (const Sym extent : {batch.extent, m.extent, n.extent, k.extent}) {
-    near = near & extent >= extent.hint() * 7 / 8 &
+    near = near & extent >= Sym(extent.hint()) * 7 / 8 &
            extent <= (extent == m.extent ? round_up(extent.hint(), 64) : extent.hint());
   }
   return near;
