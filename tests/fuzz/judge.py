@@ -84,7 +84,11 @@ def _compile(exported, target, route):
 
 
 def _signs(tensor, source):
-    return torch.randint(2, tensor.shape, generator=source).double() * 2 - 1
+    """Half the time equal values get equal signs, as a real function errs. A sort would even out the other kind."""
+    key, phase = torch.rand(2, generator=source, dtype=torch.float64)
+    if key < 0.5:
+        return torch.randint(2, tensor.shape, generator=source).double() * 2 - 1
+    return ((tensor.double() * key * 1e9 + phase * math.tau).sin() > 0).double() * 2 - 1
 
 
 def _disturbed_results(program, run, source):
