@@ -61,8 +61,7 @@ struct HopperAttention {
     shared.empty[stage].wait((position++ / kStages & 1) ^ 1);
     shared.biases[stage][lane] = low;
     shared.biases[stage][lane + 32] = high;
-    __syncwarp();
-    if (lane != 0) return;
+    if (lane != 0) return shared.full[stage].arrive();
     shared.steps[stage] = step;
     shared.full[stage].arrive_expecting(step.is_visible ? 2 * kBoxes * kKeyBoxBytes : 0);
     for (int box = 0; box < kBoxes && step.is_visible; ++box) {
@@ -186,10 +185,10 @@ struct HopperAttention {
           attend(softmax, tile, first_row, all_queries + (warp / 4 * 64 * 128), stage, step);
         }
         __syncwarp();
-        if (lane == 0) shared.empty[stage].arrive();
+        shared.empty[stage].arrive();
       }
       finish(softmax, tile, first_row, all_queries + (warp * 16 * 128));
-      if (lane == 0) shared.queries_empty[turn % 2].arrive();
+      shared.queries_empty[turn % 2].arrive();
     });
   }
 
@@ -197,9 +196,11 @@ struct HopperAttention {
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
       for (int map = 0; map < 3; ++map) prefetch_map(maps + map);
-      for (int stage = 0; stage < kStages; ++stage) shared.full[stage].initialize(1), shared.empty[stage].initialize(8);
+      // Every thread arrives for itself. That costs no time, and racecheck cannot follow one that stands for its warp.
+      for (int stage = 0; stage < kStages; ++stage)
+        shared.full[stage].initialize(32), shared.empty[stage].initialize(256);
       for (int turn = 0; turn < 2; ++turn)
-        shared.queries_full[turn].initialize(1), shared.queries_empty[turn].initialize(8);
+        shared.queries_full[turn].initialize(1), shared.queries_empty[turn].initialize(256);
       Barrier::publish_initialization();
     }
     __syncthreads();
