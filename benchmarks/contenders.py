@@ -66,7 +66,7 @@ def graphed(function: Function, example: Inputs) -> Function:
 
 
 def kiln(subject: Subject, **settings: Any) -> ForSize:
-    settings |= {"require_full_compilation": True, "device": next(subject.model.parameters()).device}
+    settings |= {"require_full_compilation": True, "device": pytree.tree_leaves(subject.example)[0].device}
     if settings.get("quantize_activations"):
         settings["calibration_dataloader"] = [subject.example]
     if subject.workload.ranges:
