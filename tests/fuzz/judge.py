@@ -95,7 +95,7 @@ def _disturbed_results(program, run, source):
     """Runs each inexact statement in float64, on operands that are one unit off, and rounds it either way."""
     values = program.make_leaves(run.sizes)
     for statement in program.statements:
-        if statement.name not in run.inexact:
+        if statement.name not in run.inexact or run.values[statement.name].numel() == 0:
             values[statement.name] = statement.evaluate(values)
             continue
         seen = dict(values)

@@ -158,11 +158,11 @@ class Run:
             result = step.evaluate(self.values)
         except (RuntimeError, LookupError, ValueError, TypeError, NameError, AssertionError) as error:
             raise InvalidError(str(error)) from error
+        if result.numel() > MOST_ELEMENTS or result.dim() > 6:
+            raise InvalidError("too large")
         exact = self.inexact.isdisjoint(step.reads) and Rule.ROUNDS not in step.rule
         if exact and Rule.SUMS in step.rule:
             exact = all(map(_is_small_and_whole, [*operands, result]))
-        if result.numel() > MOST_ELEMENTS or result.dim() > 6:
-            raise InvalidError("too large")
         if not exact:
             if step.rule & (Rule.JUMPS | Rule.WRITES) or not result.is_floating_point():
                 raise InvalidError("a rounding could change the result")

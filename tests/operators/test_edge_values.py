@@ -261,3 +261,14 @@ def test_a_transposed_convolution_spreads_no_nan(target, taps, stride, dilation)
     actual = target.compile(model, (x, weight, bias))(*target.place((x, weight, bias)))
     height, width = model(x, weight, bias).shape[2:]
     assert_same(actual, expected.flatten(1, 2)[..., 1 : 1 + height, 1 : 1 + width] + bias[:, None, None])
+
+
+def test_a_factor_of_zero_ignores_the_product(target):
+    def model(x, y):
+        return torch.addmm(x, y, x, alpha=0), torch.addmv(x[0], y, x[0], alpha=0, beta=2)
+
+    target.check(model, (torch.randn(4, 4), torch.full((4, 4), INF)))
+
+
+def test_a_distance_of_order_zero_keeps_nan(target):
+    target.check(lambda x: (torch.cdist(x, x, 0), F.pdist(x, 0)), (T([[NAN, 1], [0, 1], [2, 3]]),))

@@ -10,9 +10,9 @@ Tensor product_of(const Call& c, Key first, Key second) {
   return product(c.operand(first, c.dtype()), c.operand(second, c.dtype()));
 }
 
-// beta * self + alpha * product, where a beta of 0 ignores even NaN.
+// beta * self + alpha * product, where a factor of 0 ignores even NaN.
 Tensor accumulate(const Call& c, Tensor product) {
-  const Tensor scaled = product.widened() * c.widened("alpha");
+  const Tensor scaled = c.number("alpha") == 0 ? product.widened().filled(0) : product.widened() * c.widened("alpha");
   return c.number("beta") == 0 ? scaled : scaled + c.widened() * c.widened("beta");
 }
 

@@ -61,10 +61,18 @@ Tensor log_sum_exp(const Call& c) {
   return shaped(c, log(exp(c.widened() - shift).sum(reduced(c))) + shift);
 }
 
-Tensor pairwise_distances(Tensor a, Tensor b, double order) {
-  const Tensor differences = a.widened().unsqueeze(-2) - b.widened().unsqueeze(-3);
+// Along the last axis. Unlike a norm of order 0, a distance does not count NaN as one difference.
+Tensor length_of(Tensor differences, double order) {
   const Axes last{differences.rank() - 1};
+  if (order == 0)
+    return where(eq(differences, differences), ne(differences, 0).to(differences.dtype()), differences)
+        .sum(last)
+        .without(last);
   return vector_norm(differences, order, last).without(last);
+}
+
+Tensor pairwise_distances(Tensor a, Tensor b, double order) {
+  return length_of(a.widened().unsqueeze(-2) - b.widened().unsqueeze(-3), order);
 }
 
 // Row i of the upper triangle starts at position i * (2n - i - 1) / 2, which the square root inverts.
@@ -76,7 +84,7 @@ Tensor distances_within(const Call& c) {
   const Tensor row = n - 2 - ((sqrt(8 * from_end + 1) - 1) / 2).to(DType::I64);
   const Tensor column = position - row * (2 * n - row - 1) / 2 + row + 1;
   const Tensor differences = x.take(0, clamped_index(row, n)) - x.take(0, clamped_index(column, n));
-  return vector_norm(differences, c.real("p"), {1}).without({1});
+  return length_of(differences, c.real("p"));
 }
 
 template <ScalarOp kCombine>
