@@ -31,7 +31,6 @@ struct Tiling {
   bool splits() const { return rows == 64; }
   // A narrow tile's epilogue takes longer than its products, and leaves registers for more warpgroups.
   int groups() const { return splits() ? 1 : columns <= 96 ? 3 : 2; }
-
   bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
 };
 
@@ -116,9 +115,9 @@ class HopperWriter {
     return (rows_of_a(tiling) + (shared_taps_ * tiling.columns)) * kStepBytes;
   }
   int stages(const Tiling& tiling) const {
-    const auto [rows, columns, team] = tiling;
+    const int exchange_bytes = tiling.columns <= 64 ? tiling.rows * tiling.columns * 4 : 0;
     // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
-    const int room = tiling.splits() ? (112 << 10) - parts_bytes(tiling) - (columns <= 64 ? rows * columns * 4 : 0)
+    const int room = tiling.splits() ? (112 << 10) - parts_bytes(tiling) - exchange_bytes
                                      : writer_.target().shared_bytes - kBarrierBytes;
     return std::min((room - ragged_bytes(tiling)) / stage_bytes(tiling),
                     tiling.splits() && always(steps_ <= 2) ? 2 : 8);
@@ -306,7 +305,6 @@ class HopperWriter {
   plan::KernelLaunch launch(const Tiling& tiling) {
     const auto [rows, columns, team] = tiling;
     const bool splits = tiling.splits();
-
     const int groups = tiling.groups();
     const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes(tiling);
     std::string& problem = problems_[static_cast<int>(splits)];
