@@ -3,7 +3,6 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
 #include "optimize/optimize.h"
-
 #include "support/containers.h"
 
 namespace kiln {

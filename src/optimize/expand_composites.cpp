@@ -13,7 +13,7 @@ using enum ScalarOp;
 Value contract(Builder& net, Value a, Value b, int summed, Value bias, DType type) {
   const DType wide = compute_type(type);
   const auto widened = [&](Value x) {
-    return is_float(wide) && decoder_of(x->dtype) != Cast ? net.map(decoder_of(x->dtype), {x}) : net.cast(x, wide);
+    return is_float(wide) && decoder_of(x->dtype) == FromFloat8 ? net.map(FromFloat8, {x}) : net.cast(x, wide);
   };
   Value sum = net.map(Mul, {widened(a), widened(b)});
   sum = net.reduce(Add, sum, slice_of(row_major(sum->rank()), sum->rank() - summed, sum->rank()));

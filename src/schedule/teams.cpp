@@ -2,7 +2,6 @@
 #include <set>
 
 #include "schedule/passes.h"
-
 #include "support/containers.h"
 
 namespace kiln {

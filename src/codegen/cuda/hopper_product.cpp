@@ -31,6 +31,7 @@ struct Tiling {
   bool splits() const { return rows == 64; }
   // A narrow tile's epilogue takes longer than its products, and leaves registers for more warpgroups.
   int groups() const { return splits() ? 1 : columns <= 96 ? 3 : 2; }
+  int exchange_bytes() const { return rows * columns * 4; }
   bool shares_kernel_with(const Tiling& other) const { return rows == other.rows && columns == other.columns; }
 };
 
@@ -115,7 +116,7 @@ class HopperWriter {
     return (rows_of_a(tiling) + (shared_taps_ * tiling.columns)) * kStepBytes;
   }
   int stages(const Tiling& tiling) const {
-    const int exchange_bytes = tiling.columns <= 64 ? tiling.rows * tiling.columns * 4 : 0;
+    const int exchange_bytes = tiling.columns <= 64 ? tiling.exchange_bytes() : 0;
     // Two small blocks fit on a multiprocessor, so the next kernel's weights can arrive beside this one's.
     const int room = tiling.splits() ? (112 << 10) - parts_bytes(tiling) - exchange_bytes
                                      : writer_.target().shared_bytes - kBarrierBytes;
@@ -306,7 +307,7 @@ class HopperWriter {
     const auto [rows, columns, team] = tiling;
     const bool splits = tiling.splits();
     const int groups = tiling.groups();
-    const int exchange_bytes = splits && team > 1 ? rows * columns * 4 : ragged_bytes(tiling);
+    const int exchange_bytes = splits && team > 1 ? tiling.exchange_bytes() : ragged_bytes(tiling);
     std::string& problem = problems_[static_cast<int>(splits)];
     if (problem.empty()) problem = problem_text(splits);
     const KernelText kernel{.kind = text("wgmma_{}x{}{}", rows, columns, summary_of({product_.store.value})),

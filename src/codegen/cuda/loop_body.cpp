@@ -15,7 +15,6 @@ namespace {
 using Kind = ExprNode::Kind;
 
 constexpr int kLoadsInFlight = 4;
-
 constexpr size_t kMostEarlyLoads = 12;
 
 // One of a thread's steps along an inner loop.

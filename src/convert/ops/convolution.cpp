@@ -96,8 +96,8 @@ class Transposed {
       for (const Phases& next : phases_[chosen.size()]) result = filled_in(result, concatenated(chosen, {next}));
       return result;
     }
-    const Tensor sums = convolved(chosen);
     const Shape counts = mapped(chosen, [](const Phases& each) { return Sym(each.count); });
+    const Tensor sums = convolved(chosen, counts);
     const auto phase_at = [&](const Coordinates& at) {
       return mapped(row_major(chosen.size()),
                     [&](int i) { return (at[i + 2] + padding_[i]) % stride_[i] - chosen[i].first; });
@@ -119,8 +119,7 @@ class Transposed {
   }
 
   // Its channels are [group, phase, channel].
-  Tensor convolved(const std::vector<Phases>& chosen) const {
-    const Shape counts = mapped(chosen, [](const Phases& each) { return Sym(each.count); });
+  Tensor convolved(const std::vector<Phases>& chosen, const Shape& counts) const {
     const Shape channels{groups_, element_count(counts), weight_.size(1)};
     Shape filters{element_count(channels), weight_.size(0) / groups_};
     op::Convolution window{.stride = std::vector<int64_t>(chosen.size(), 1), .groups = groups_};
