@@ -123,3 +123,11 @@ def test_a_loop_that_cannot_be_taken_is_named(model):
 def test_the_wrong_number_of_inputs_is_said():
     with pytest.raises(torch_kiln.InputError, match=r"takes \(x\), and got 2"):
         torch_kiln.compile(torch.jit.script(over_rows), inputs=[torch.ones(3)] * 2, device="cpu")
+
+
+def test_a_scripted_part_of_a_plain_module_is_named():
+    model = torch.nn.Sequential(torch.nn.ReLU(), torch.jit.script(torch.nn.Linear(3, 3)))
+    x = torch.randn(2, 3)
+    with pytest.raises(torch_kiln.UnsupportedOperatorError, match="scripted submodule '1'"):
+        torch_kiln.compile(model, inputs=[x])
+    torch.testing.assert_close(torch_kiln.compile(torch.jit.script(model), inputs=[x])(x), model(x))

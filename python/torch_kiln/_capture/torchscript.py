@@ -4,11 +4,12 @@ PyTorch's converter gives an FX graph, and then exports it in a way that freezes
 no symbolic integers, and a trace keeps sizes in tensors. So we stop at the graph, and run those parts in Python.
 """
 
+import contextlib
 import copy
 import operator
 import re
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -103,6 +104,21 @@ def from_torchscript(script: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         except (RuntimeError, AssertionError, ValueError, KeyError, AttributeError) as error:
             raise UnsupportedOperatorError(_refusal(error, converter and converter.ts_graph)) from error
     raise AssertionError("PyTorch's converter made no graph")
+
+
+@contextlib.contextmanager
+def naming_scripted_parts(module: torch.nn.Module) -> Iterator[None]:
+    """Export cannot call a scripted submodule, and blames the number of its arguments."""
+    try:
+        yield
+    except TypeError as error:
+        scripted = [name for name, each in module.named_modules() if isinstance(each, torch.jit.RecursiveScriptModule)]
+        if not scripted or "positional argument" not in str(error):
+            raise
+        raise UnsupportedOperatorError(
+            f"PyTorch cannot export the scripted submodule {scripted[0]!r} inside a plain module: script the whole "
+            "model, or none of it"
+        ) from error
 
 
 def _binder(parameters: list[Any]) -> Callable[[Sequence[Any], dict[str, Any]], tuple[Any, ...]]:

@@ -23,7 +23,7 @@ from torch_kiln._capture.caches import refusing_changed_caches, register_caches
 from torch_kiln._capture.functions import Function, as_module
 from torch_kiln._capture.program import Program, from_exported
 from torch_kiln._capture.shape_rules import exact_shape_rules
-from torch_kiln._capture.torchscript import from_torchscript
+from torch_kiln._capture.torchscript import from_torchscript, naming_scripted_parts
 from torch_kiln._capture.wrappers import refuse_distributed
 from torch_kiln._config.input import Input
 from torch_kiln._errors import InputError, UnsupportedOperatorError
@@ -131,6 +131,7 @@ class Tracer:
             without_assumptions(),
             exact_shape_rules(),
             _naming_branches_on_data(),
+            naming_scripted_parts(self.module),
             noting_a_new_seed() as is_seeded,
             noting_changed_attributes(self.module) as changed,
             _writing_assigned_buffers(self.module),
