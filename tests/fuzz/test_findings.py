@@ -94,3 +94,11 @@ def test_an_empty_weight_is_saved():
 
     x = torch.zeros(7, 6, 0, 2)
     CPU.compare(pickle.loads(pickle.dumps(CPU.compile(Model(), [x]))), Model(), [(x,)])
+
+
+def test_erf_is_close_where_gelu_keeps_only_its_distance_from_one(target):
+    x = torch.cat([torch.linspace(-6, 6, 2001), torch.logspace(-40, 30, 71), torch.tensor([torch.inf, torch.nan])])
+    error = target.compile(lambda x: x.erf(), [x])(x.to(target.device)).cpu() / x.double().erf() - 1
+    assert error[x.abs() > 1e-37].abs().max() < 2**-22
+    assert error[x.abs() > 2.5].abs().max() < 2**-24
+    assert error[-1].isnan()

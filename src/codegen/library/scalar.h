@@ -194,7 +194,7 @@ KILN_UNARY(floor) KILN_UNARY(ceil) KILN_UNARY(trunc) KILN_UNARY(rint) KILN_UNARY
 KILN_UNARY(exp) KILN_UNARY(exp2) KILN_UNARY(expm1) KILN_UNARY(log) KILN_UNARY(log2) KILN_UNARY(log10) KILN_UNARY(log1p)
 KILN_UNARY(sin) KILN_UNARY(cos) KILN_UNARY(tan) KILN_UNARY(asin) KILN_UNARY(acos) KILN_UNARY(atan)
 KILN_UNARY(sinh) KILN_UNARY(cosh) KILN_UNARY(tanh) KILN_UNARY(asinh) KILN_UNARY(acosh) KILN_UNARY(atanh)
-KILN_UNARY(erf) KILN_UNARY(erfc) KILN_UNARY(lgamma) KILN_MATH_1(abs, fabs)
+KILN_UNARY(erfc) KILN_UNARY(lgamma) KILN_MATH_1(abs, fabs)
 KILN_MATH_2(rem, fmod) KILN_MATH_2(atan2, atan2) KILN_MATH_2(hypot, hypot)
 KILN_MATH_2(copysign, copysign)
 
@@ -208,7 +208,7 @@ KILN_INLINE f64 pow(f64 a, f64 b) {
 KILN_INLINE f32 fma(f32 a, f32 b, f32 c) { return KILN_MATH(fmaf)(a, b, c); }
 KILN_INLINE f64 fma(f64 a, f64 b, f64 c) { return KILN_MATH(fma)(a, b, c); }
 #ifdef __CUDACC__
-KILN_UNARY(rsqrt)
+KILN_UNARY(rsqrt) KILN_UNARY(erf)
 KILN_INLINE f32 min(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 KILN_INLINE f32 max(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 #else
@@ -216,6 +216,31 @@ KILN_INLINE f32 rsqrt(f32 a) { return 1 / sqrt(a); }
 KILN_INLINE f64 rsqrt(f64 a) { return 1 / sqrt(a); }
 #endif
 // clang-format on
+
+// The coefficients go from the highest power down.
+template <class... Lower>
+KILN_INLINE f32 polynomial(f32 x, f32 total, Lower... lower) {
+  ((total = fma(total, x, lower)), ...);
+  return total;
+}
+
+#ifndef __CUDACC__
+KILN_INLINE f64 erf(f64 a) { return __builtin_erf(a); }
+// glibc's vector version is slower, and three last places off near 1, where GELU keeps only the difference.
+KILN_INLINE f32 erf(f32 a) {
+  const f32 excess = polynomial(a * a, 7.85381e-05F, -0.000801018F, 0.0051883264F, -0.026853811F, 0.112835854F,
+                                -0.37612626F, 0.12837917F);
+  const f32 size = min(abs(a), 4.0F);
+  const f32 log2_tail = polynomial(size, 0.00023616196F, -0.0039413967F, 0.030298917F, -0.14630663F, -0.9233803F,
+                                   -1.6244483F, -0.0008751223F);
+  // Next to 2^23, a float's last place is 1, so its low bits become the whole part.
+  const f32 shifted = log2_tail + 0x1.8p23F;
+  const f32 power = bitcast<f32>((bitcast<u32>(shifted) + 127) << 23);
+  const f32 rest = polynomial(log2_tail - (shifted - 0x1.8p23F), 0.0013276482F, 0.009675547F, 0.055507135F, 0.2402212F,
+                              0.69314694F, 1.0000001F);
+  return size < 1 ? fma(a, excess, a) : copysign(fma(-rest, power, 1.0F), a);
+}
+#endif
 
 KILN_INLINE u8 to_float8(f32 value) {
 #if __CUDA_ARCH__ >= 890

@@ -77,8 +77,7 @@ KILN_INLINE void store_vector(T* address, const Wide<T> (&values)[kCount]) {
 // Cheaper forms for results that are rounded to half precision. This one is within 1e-6 of the truth.
 KILN_INLINE float one_plus_erf(float x) {
   const float size = op::abs(x);
-  float exponent = op::fma(-0.0029441586F, size, 0.029590044F);
-  exponent = op::fma(op::fma(op::fma(exponent, size, -0.14866564F), size, -0.91850936F), size, -1.6278890F);
+  const float exponent = op::polynomial(size, -0.0029441586F, 0.029590044F, -0.14866564F, -0.91850936F, -1.6278890F);
   const float tail = fast_exp2(exponent * size);
   return x < 0 ? tail : 2 - tail;
 }
