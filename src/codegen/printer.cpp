@@ -14,9 +14,6 @@ namespace {
 
 using Kind = ExprNode::Kind;
 
-// Leaves room for the padding of windows and tiles.
-constexpr int64_t kNarrowLimit = int64_t{1} << 30;
-
 // A hash that ignores which sizes occur. Ordering by it prints tasks that differ only in their sizes alike.
 uint64_t outline(Sym expression) {
   if (!expression.varies()) return 0;
@@ -48,6 +45,13 @@ bool needs_rounding(Expr apply) {
 
 }  // namespace
 
+Sym is_narrow(Sym number) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  // The extremes of int64 would overflow a symbolic comparison.
+  if (const auto fixed = number.constant()) return *fixed < kLimit && *fixed > -kLimit;
+  return (number < kLimit) & (number > -kLimit);
+}
+
 std::string storage_name(DType type) {
   return std::array{"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}[static_cast<int>(type)];
 }
@@ -63,7 +67,7 @@ std::string literal_text(Scalar value, DType type) {
 }
 
 Printer::Printer(PlanWriter& writer, const Task& task, bool narrow) : writer_(writer), task_(task), narrow_(narrow) {
-  if (narrow) assume(task.largest_count < kNarrowLimit);
+  if (narrow) assume(is_narrow(task.largest_count));
 }
 
 std::string Printer::function(std::string_view signature, const std::function<void()>& body) {
@@ -120,7 +124,7 @@ void Printer::with_numbers_as_arguments(const std::function<void()>& body) {
 }
 
 std::string Printer::argument(Sym size) {
-  if (narrow_) assume(size<kNarrowLimit & size> - kNarrowLimit);
+  if (narrow_) assume(is_narrow(size));
   return declare(size, index_type(), "size");
 }
 
@@ -174,7 +178,7 @@ bool Printer::needs_64_bits(Sym expression) {
       polynomial::magnitude_below(has_small ? without_constant(expression) : expression, INT32_MAX - kSmall);
   if (always(fits)) return false;
   // A task whose tensors are always small has no other variant to turn to.
-  if (never(fits) || always(task_.largest_count < kNarrowLimit)) return true;
+  if (never(fits) || always(is_narrow(task_.largest_count))) return true;
   assume(fits);
   return false;
 }
@@ -183,7 +187,7 @@ std::string Printer::index(Sym expression) { return sum(expression, false); }
 
 std::string Printer::sum(Sym expression, bool wide) {
   if (const auto number = expression.constant(); number && !passes_numbers_ && expression != passed_number_) {
-    if (narrow_ && !wide) assume(*number > -kNarrowLimit && *number < kNarrowLimit);
+    if (narrow_ && !wide) assume(is_narrow(expression));
     return *number == INT64_MIN ? literal_text({.integer = *number}, DType::I64) : text("{}", *number);
   }
   if (!expression.varies()) return wide ? declare(expression, "i64", "size") : argument(expression);
@@ -328,8 +332,7 @@ void Printer::hoist(const std::vector<Expr>& roots, const std::vector<Sym>& vari
 }
 
 std::string Printer::accumulated(Expr reduction, Expr element, const std::string& total) {
-  const bool is_dot = reduction->op == ScalarOp::Add && is_float(reduction->dtype) && element->kind == Kind::Apply &&
-                      element->op == ScalarOp::Mul;
+  const bool is_dot = reduction->op == ScalarOp::Add && is_float(reduction->dtype) && element->is(ScalarOp::Mul);
   if (!is_dot) return text("op::{}({}, {})", reduction->op, total, value(element));
   const std::string first = value(element->operands[0]);
   return text("op::fma({}, {}, {})", first, value(element->operands[1]), total);

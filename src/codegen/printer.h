@@ -7,6 +7,9 @@
 
 namespace kiln {
 
+// Whether 32 bits hold the number, with room for the padding of windows and tiles.
+Sym is_narrow(Sym number);
+
 // How generated code names a type in memory, and in registers.
 std::string storage_name(DType type);
 std::string register_name(DType type);

@@ -200,6 +200,8 @@ struct Node {
     return (std::holds_alternative<T>(op) || ...);
   }
   bool is(ScalarOp scalar) const { return is<op::Map>() && as<op::Map>()->op == scalar; }
+  // Whether it takes and gives whole tensors, in a step of its own.
+  bool is_opaque() const { return is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>(); }
   int rank() const { return static_cast<int>(shape.size()); }
   TensorType type() const { return {dtype, shape}; }
   // Unique in the network, and led by the name of its ATen node.

@@ -204,7 +204,7 @@ Network lay_out_operands(const Network& network, const Target& target) {
     if (node.is<op::Matmul>()) return layout->matmul(node, x, constant[node.operands[1]->id]);
     if (node.is<op::Convolution>()) return layout->convolution(node, x, constant[node.operands[1]->id]);
     if (node.is<op::Attention>()) return layout->attention(node, x);
-    if (!node.is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>()) return nullptr;
+    if (!node.is_opaque()) return nullptr;
     return net.copy(node, mapped(x, [&](Value operand) { return layout->dense(operand, row_major(operand->rank())); }));
   });
 }

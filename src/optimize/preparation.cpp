@@ -50,7 +50,7 @@ std::vector<bool> worth_storing(const Network& network, const std::vector<bool>&
 std::vector<bool> constant_nodes(const Network& network) {
   std::vector<bool> constant(network.nodes.size());
   for (const auto& node : network.nodes) {
-    constant[node->id] = !node->is<op::Input, op::ReadSize, op::Branch, op::Loop, op::CustomKernel>() &&
+    constant[node->id] = !node->is<op::Input>() && !node->is_opaque() &&
                          std::ranges::all_of(node->operands, [&](Value operand) { return constant[operand->id]; }) &&
                          uses_no_size(*node);
   }

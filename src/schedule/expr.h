@@ -37,6 +37,8 @@ struct ExprNode {
   int id = 0;
   std::vector<Expr> inputs;  // The operands, and the expressions that its Syms read as Data.
   std::vector<Sym> free_axes;
+
+  bool is(ScalarOp scalar) const { return kind == Kind::Apply && op == scalar; }
 };
 
 // Owns one task's expressions, and keeps one copy of each. `Sym::data(e->id, bound)` stands for the value of e.

@@ -27,7 +27,6 @@ struct Access {
 };
 
 bool is_product(Value node) { return node->is<op::Matmul, op::Convolution>(); }
-bool is_opaque(Value node) { return node->is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>(); }
 
 // It takes no work to speak of, so its operand is the one to store.
 bool only_picks_bits(Value node) {
@@ -144,7 +143,7 @@ class Fuser {
     // A mask that is a copy has been laid out for the kernel.
     if (node->is<op::Attention>())
       return node->operands.size() > 3 && storage_of(node->operands[3])->is(ScalarOp::Copy) ? 4 : 3;
-    return is_opaque(node) ? node->operands.size() : 0;
+    return node->is_opaque() ? node->operands.size() : 0;
   }
 
   static bool needs_in_memory(Value user, Value operand) {
@@ -300,8 +299,8 @@ class Fuser {
     std::vector<Access> accesses = std::move(accesses_[node->id]);
     const bool given = node->is<op::Input, op::Weight, op::Result, op::SortedKeys>();
     if (node->is<op::SortedKeys>()) must_store_[node->operands[0]->id] = true;
-    if (accesses.empty() && !must_store_[node->id] && !given && !is_opaque(node)) return;
-    const bool stored = given || is_opaque(node) || !inlines(node, accesses);
+    if (accesses.empty() && !must_store_[node->id] && !given && !node->is_opaque()) return;
+    const bool stored = given || node->is_opaque() || !inlines(node, accesses);
     fusion_.stored[node->id] = stored;
     if (given) return;
     for (size_t i = 0; i < operands_in_memory(node); ++i) must_store_[storage_of(node->operands[i])->id] = true;
@@ -379,7 +378,7 @@ class Fuser {
       if (x.size() > operands_in_memory(node)) whole(x[3]);
     } else if (node->is<op::ArgSort, op::Scan>()) {
       whole(x[0]);
-    } else if (!is_opaque(node)) {
+    } else if (!node->is_opaque()) {
       for (const Value operand : x) read(operand, access);
     }
   }

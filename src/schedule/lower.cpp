@@ -355,7 +355,7 @@ std::vector<Task> lower(const Network& network, Layouts& layouts, const Fusion& 
     if (group.role == Group::Role::Output) {
       const Port& port = network.outputs[group.index].port;
       write(group, add_buffer({Storage::Kind::Output, group.index}, port.type), port.type.shape, port.order);
-    } else if (group.owner->is<op::ReadSize, op::Branch, op::Loop, op::CustomKernel>()) {
+    } else if (group.owner->is_opaque()) {
       tasks.push_back(
           TaskWriter(layouts, buffer_of, buffers, group.owner->name()).opaque(*group.owner, results[group.owner]));
     } else {

@@ -20,10 +20,10 @@ bool is_step(Expr apply) {
 
 // The x of 1 + function(x).
 Expr argument_in(Expr sum, ScalarOp function) {
-  for (int side = 0; side < 2 && sum->kind == Kind::Apply && sum->op == Add; ++side) {
+  for (int side = 0; side < 2 && sum->is(Add); ++side) {
     const Expr other = sum->operands[1 - side];
     const bool is_one = sum->operands[side]->kind == Kind::Literal && sum->operands[side]->literal.real == 1;
-    if (is_one && other->kind == Kind::Apply && other->op == function) return other->operands[0];
+    if (is_one && other->is(function)) return other->operands[0];
   }
   return nullptr;
 }

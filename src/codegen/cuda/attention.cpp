@@ -174,7 +174,7 @@ class AttentionWriter {
 
 std::vector<plan::Variant> emit_attention(PlanWriter& writer, const Task& task, const Attention& attention) {
   const Sym rows = attention.query.extent * (attention.head.extent / attention.key_head.extent);
-  writer.require(rows < (1 << 30) & attention.key.extent < (1 << 30),
+  writer.require(is_narrow(rows) & is_narrow(attention.key.extent),
                  "attention on a GPU has fewer than 2^30 queries and keys for each head of keys");
   return AttentionWriter(writer, task, attention).emit();
 }

@@ -57,10 +57,9 @@ bool add_variant(std::vector<plan::Variant>& variants, Sym when,
 
 bool is_always_narrow(const Task& task) {
   // An index that is a value may be larger than any tensor.
-  const bool counts = task.pool->any_of([](const ExprNode& node) {
-    return node.kind == ExprNode::Kind::Index && !always(node.index<(1 << 30) & node.index> - (1 << 30));
-  });
-  return !counts && always(task.largest_count < (1 << 30));
+  const bool counts = task.pool->any_of(
+      [](const ExprNode& node) { return node.kind == ExprNode::Kind::Index && !always(is_narrow(node.index)); });
+  return !counts && always(is_narrow(task.largest_count));
 }
 
 plan::Pointer first_element(const PlanWriter& writer, const Task& task, Expr load) {

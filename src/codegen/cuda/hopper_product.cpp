@@ -76,7 +76,7 @@ class HopperWriter {
   plan::Variant emit_sliding(Sym when) {
     const Tiling tiling = sliding_tiling();
     return {when & tiles(tiling, rows_) >= writer_.target().processors & 2 * rows_ <= 3 * product_.m.extent &
-                rows_ < (1 << 30),
+                is_narrow(rows_),
             {launch(tiling)}};
   }
 

@@ -7,9 +7,6 @@ namespace {
 
 using Kind = ExprNode::Kind;
 
-bool is_apply(Expr expression, ScalarOp op) { return expression->kind == Kind::Apply && expression->op == op; }
-Expr uncast(Expr expression) { return is_apply(expression, ScalarOp::Cast) ? expression->operands[0] : expression; }
-
 // relu(product + bias + residual), with any of the three left out.
 struct LibraryEpilogue {
   Expr bias = nullptr;
@@ -72,7 +69,7 @@ class LibraryProduct {
     if (expression->dtype != product_.a->dtype) return std::nullopt;
     LibraryEpilogue epilogue;
     const auto take = [&](ScalarOp op, const std::function<bool(Expr)>& accepts) -> Expr {
-      for (int side = 0; side < 2 && is_apply(expression, op); ++side) {
+      for (int side = 0; side < 2 && expression->is(op); ++side) {
         const Expr other = expression->operands[1 - side];
         if (!accepts(other)) continue;
         expression = expression->operands[side];

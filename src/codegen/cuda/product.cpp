@@ -131,6 +131,11 @@ std::string product_members(PlanWriter& writer, Printer& out, const Task& task, 
   return code + run_function(out, "prepare", product, lanes, "const float (&sums)[kLanes]", store_of, finish);
 }
 
+Expr uncast(Expr expression) {
+  return expression->is(ScalarOp::Cast) && is_float(expression->operands[0]->dtype) ? expression->operands[0]
+                                                                                    : expression;
+}
+
 Sym at_least_sizes(Sym expression) {
   return substitute(expression, [](Sym size) { return std::max<int64_t>(size.range().lo, 1); });
 }
@@ -151,7 +156,7 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
   const Target& target = writer.target();
   const Sym usable = target.has_tensor_cores_for(node->dtype)
                          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) &
-                               m.extent < (1 << 30) & n.extent < (1 << 30) & k.extent < (1 << 30)
+                               is_narrow(m.extent) & is_narrow(n.extent) & is_narrow(k.extent)
                          : 0;
   // With fewer rows, most of wgmma's smallest tile would be wasted. It still streams large weights best.
   const Sym weights = n.extent * k.extent;

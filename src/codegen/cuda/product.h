@@ -18,6 +18,8 @@ using LaneLoads = std::function<std::vector<Expr>(Substitution& at, int lane, Sy
 // A function of a run's place, which loads what `lane` needs for each result, and returns one that runs `body`.
 std::string run_function(Printer& out, std::string_view name, const Product& product, int lanes,
                          const std::string& parameter, const LaneLoads& lane, const std::function<void()>& body);
+// The float that the expression converts, or else the expression.
+Expr uncast(Expr expression);
 // What the expression gives at the least sizes that are not empty.
 Sym at_least_sizes(Sym expression);
 // The address of the first element of a convolution's input.

@@ -15,7 +15,7 @@ constexpr int kTile = kRun * kBlockThreads;
 std::vector<plan::Variant> emit_scan(PlanWriter& writer, const Task& original, const Scan& scan) {
   const auto& [row, position, value, slot, combine] = scan;
   const Sym length = position.extent;
-  writer.require(row.extent < (1 << 30) & length < (1 << 30),
+  writer.require(is_narrow(row.extent) & is_narrow(length),
                  "a scan on a GPU has fewer than 2^30 rows, of fewer than 2^30 elements");
   const Sym members = power_of_two_below(2 * ceil_div(length, kRun) - 1, kBlockThreads);
   const Sym part_length =

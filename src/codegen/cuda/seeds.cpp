@@ -1,20 +1,16 @@
 #include "codegen/cuda/seeds.h"
 
+#include "codegen/cuda/product.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
 
 std::optional<std::pair<Product, std::vector<Expr>>> with_seeds(const Product& product, ExprPool& pool) {
   using Kind = ExprNode::Kind;
-  const auto uncast = [](Expr value) {
-    return value->kind == Kind::Apply && value->op == ScalarOp::Cast && is_float(value->operands[0]->dtype)
-               ? value->operands[0]
-               : value;
-  };
   Expr sum = product.accumulator;
   std::vector<Expr> seeds;
   walk({product.store.value}, [&](Expr next) {
-    if (next->kind != Kind::Apply || next->op != ScalarOp::Add || compute_type(next->dtype) != DType::F32) return;
+    if (!next->is(ScalarOp::Add) || compute_type(next->dtype) != DType::F32) return;
     for (int side = 0; side < 2; ++side) {
       const Expr other = uncast(next->operands[1 - side]);
       if (uncast(next->operands[side]) != sum || other->kind != Kind::Load || other->dtype != product.a->dtype ||

@@ -26,8 +26,7 @@ class SegmentWriter {
         segment_(loops.rows[0]),
         column_(loops.rows.size() > 1 ? loops.rows[1] : Axis{0, 1}),
         rows_(reduced_axis(reduction).extent) {
-    if (element_->kind == Kind::Apply && element_->op == ScalarOp::Cast && is_half(element_->operands[0]->dtype) &&
-        element_->dtype == DType::F32) {
+    if (element_->is(ScalarOp::Cast) && is_half(element_->operands[0]->dtype) && element_->dtype == DType::F32) {
       element_ = element_->operands[0];
     }
     width_ = style.vectors ? std::min(plan::kAlignment / byte_size(element_->dtype), 8) : 1;

@@ -208,7 +208,7 @@ class SortWriter {
 }  // namespace
 
 std::vector<plan::Variant> emit_sort(PlanWriter& writer, const Task& task, const Sort& sort) {
-  writer.require(sort.row.extent < (1 << 30) & sort.position.extent < (1 << 30),
+  writer.require(is_narrow(sort.row.extent) & is_narrow(sort.position.extent),
                  "a sort on a GPU has fewer than 2^30 rows, of fewer than 2^30 elements");
   return SortWriter(writer, task, sort).emit();
 }

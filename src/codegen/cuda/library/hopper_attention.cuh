@@ -184,7 +184,6 @@ struct HopperAttention {
         if (step.is_visible && group_row < queries && (!Problem::kCausal || step.first_key < group_row + 64)) {
           attend(softmax, tile, first_row, all_queries + (warp / 4 * 64 * 128), stage, step);
         }
-        __syncwarp();
         shared.empty[stage].arrive();
       }
       finish(softmax, tile, first_row, all_queries + (warp * 16 * 128));

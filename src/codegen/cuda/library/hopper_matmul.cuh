@@ -173,8 +173,8 @@ struct HopperMatmul {
       for (int step = 0; step < steps; ++step, ring.advance(1), at.advance()) {
         if (step >= early) {
           shared.empty[ring.stage].wait(ring.parity ^ 1);
-          keeps_b&& tile != first_tile ? shared.full[ring.stage].arrive_expecting(kBytesOfA)
-                                       : load_b(ring.stage, from, at);
+          const bool has_b = keeps_b && tile != first_tile;
+          has_b ? shared.full[ring.stage].arrive_expecting(kBytesOfA) : load_b(ring.stage, from, at);
         }
         load_a(ring.stage, from, at);
       }
