@@ -2,6 +2,7 @@
 
 import mmap
 import multiprocessing
+import os
 import resource
 import shlex
 import signal
@@ -34,7 +35,7 @@ def test_eight_threads_with_changing_sizes(target):
     on_gpu = target.device == "cuda"
     sizes = [2, 3, 5, 8, 13, 17, 30, 33, 64] + ([500, 3000] if on_gpu else [])
     cases = [(x.to(target.device), mixed(x).to(target.device)) for x in map(whole_numbers, sizes)]
-    calls = 10 if target.simulator else 1250
+    calls = 10 if target.simulator else int(os.environ.get("KILN_TEST_CALLS", "1250"))
     if on_gpu:
         torch.cuda.synchronize()
 
