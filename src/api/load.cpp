@@ -1,4 +1,4 @@
-// From a file to a model. python/torch_kiln/_model.py names the records that describe it.
+// From a file to a model. python/torch_kiln/_running/model.py names the records that describe it.
 #include "api/contents.h"
 #include "format/json.h"
 #include "format/model_file.h"

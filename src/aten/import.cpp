@@ -1,4 +1,4 @@
-// From JSON to a Program. python/torch_kiln/_serialize.py writes the format.
+// From JSON to a Program. python/torch_kiln/_lowering/serialize.py writes the format.
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <unordered_map>

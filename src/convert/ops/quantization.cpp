@@ -76,7 +76,7 @@ Tensor round_to_range(const Call& c) {
   return through_integers(times(static_cast<double>(high)), low, high) * (largest / high);
 }
 
-// Kiln's own operator, which _quantization.py defines.
+// Kiln's own operator, which _precision/quantization.py defines.
 Tensor round_to_8_bits(const Call& c) {
   const Tensor x = c.tensor().to(DType::F32);
   const Tensor largest = c.has("largest") ? x.constant(c.real("largest")) : abs(x).reduce(Max, c.axes("dim"));
