@@ -102,3 +102,13 @@ def test_erf_is_close_where_gelu_keeps_only_its_distance_from_one(target):
     assert error[x.abs() > 1e-37].abs().max() < 2**-22
     assert error[x.abs() > 2.5].abs().max() < 2**-24
     assert error[-1].isnan()
+
+
+def test_a_folded_batch_norm_errs_no_more_than_a_sum_of_its_terms_does():
+    """Where the terms cancel, that is far more than the result's last place."""
+    model = torch.nn.Sequential(torch.nn.Conv2d(64, 64, 3, groups=2, bias=False), torch.nn.BatchNorm2d(64)).eval()
+    weight, variance = model[0].weight.data.random_(-3, 4), model[1].running_var.uniform_(0.5, 2)
+    x = torch.randint(-3, 4, (2, 64, 12, 8)).float()
+    actual = CPU.compile(model, [x])(x)
+    magnitudes = F.conv2d(x.abs(), weight.abs(), groups=2) / variance.sqrt()[:, None, None]
+    assert ((actual - model.double()(x.double())).abs() <= weight[0].numel() ** 0.5 * 2**-24 * magnitudes).all()
