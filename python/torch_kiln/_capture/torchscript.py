@@ -112,7 +112,7 @@ def naming_scripted_parts(module: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
-        scripted = [name for name, each in module.named_modules() if isinstance(each, torch.jit.RecursiveScriptModule)]
+        scripted = [name for name, each in module.named_modules() if isinstance(each, torch.jit.RecursiveScriptModule)]  # type: ignore[attr-defined]
         if not scripted or "positional argument" not in str(error):
             raise
         raise UnsupportedOperatorError(
