@@ -11,8 +11,6 @@ namespace {
 using Kind = ExprNode::Kind;
 using Storage = plan::Storage;
 
-Axis make_axis(int id, Sym extent) { return {Sym::axis(id, extent), extent}; }
-
 std::vector<Sym> part_starts(const Node& concat) {
   std::vector<Sym> starts{0};
   for (const Value part : concat.operands) starts.push_back(starts.back() + part->shape[concat.as<op::Concat>()->axis]);

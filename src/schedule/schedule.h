@@ -24,6 +24,7 @@ struct Axis {
   Sym variable;  // The constant 0 where the extent is 1.
   Sym extent;
 };
+inline Axis make_axis(int id, Sym extent) { return {Sym::axis(id, extent), extent}; }
 
 // Ids of loop variables. A kernel's own axes count up from 0.
 inline constexpr int kInnerAxis = 100;

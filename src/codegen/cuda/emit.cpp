@@ -62,9 +62,12 @@ bool is_always_narrow(const Task& task) {
   return !counts && always(is_narrow(task.largest_count));
 }
 
+Sym first_index(Expr load) {
+  return substitute(load->index, [](Sym leaf) { return leaf.varies() ? 0 : leaf; });
+}
+
 plan::Pointer first_element(const PlanWriter& writer, const Task& task, Expr load) {
-  return writer.pointer(task.slots[load->slot],
-                        substitute(load->index, [](Sym leaf) { return leaf.varies() ? 0 : leaf; }));
+  return writer.pointer(task.slots[load->slot], first_index(load));
 }
 
 void print_stores(Printer& out, const std::vector<Store>& lanes, const std::string& active, bool may_assume) {

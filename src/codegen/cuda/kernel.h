@@ -27,7 +27,8 @@ bool add_variant(std::vector<plan::Variant>& variants, Sym when,
 // Whether 32 bits index all of the task's tensors at every size.
 bool is_always_narrow(const Task& task);
 
-// The address that a Load has where all its loop variables are 0.
+// The index and the address that a Load has where all its loop variables are 0.
+Sym first_index(Expr load);
 plan::Pointer first_element(const PlanWriter& writer, const Task& task, Expr load);
 
 // Stores these lanes, as one vector where they allow it, if `active` (which may be empty) holds.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "codegen/cuda/approximate.h"
+#include "network/layout.h"
 #include "support/containers.h"
 
 namespace kiln::cuda {
@@ -58,6 +59,10 @@ Sym sizes_on_trial(const Target& target, const Task& task, const Product& produc
            extent <= (extent == m.extent ? round_up(extent.hint(), 64) : extent.hint());
   }
   return near;
+}
+
+std::vector<plan::Variant> emit_as_loops(PlanWriter& writer, const Task& task, const Product& product) {
+  return emit_loops(writer, {{&task, as_loops(product, *task.pool)}});
 }
 
 }  // namespace
@@ -140,24 +145,30 @@ Sym at_least_sizes(Sym expression) {
   return substitute(expression, [](Sym size) { return std::max<int64_t>(size.range().lo, 1); });
 }
 
-plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product) {
+Sym convolution_start(const Product& product) {
   // The first tap lies in the padding, before the tensor's start.
-  plan::Pointer start = first_element(writer, task, product.a);
-  const Shape& shape = product.node->operands[0]->shape;
   const auto& padding = product.node->as<op::Convolution>()->padding;
-  Sym step = shape[1] * byte_size(product.a->dtype);
-  for (size_t i = padding.size(); i-- > 0; step = step * shape[i + 2])
-    start.byte_offset = start.byte_offset + padding[i] * step;
-  return start;
+  const Coordinates margins = concatenated(Coordinates(2), Coordinates(padding.begin(), padding.end()));
+  return first_index(product.a) +
+         dense_offset(margins, product.node->operands[0]->shape, channels_last(product.node->rank()));
+}
+
+plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product) {
+  return writer.pointer(task.slots[product.a->slot], convolution_start(product));
 }
 
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product) {
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
   const Target& target = writer.target();
-  const Sym usable = target.has_tensor_cores_for(node->dtype)
-                         ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) &
-                               is_narrow(m.extent) & is_narrow(n.extent) & is_narrow(k.extent)
-                         : 0;
+  const Sym countable = is_narrow(m.extent) & is_narrow(n.extent) & is_narrow(k.extent);
+  if (const auto grouped = emit_grouped_convolution(writer, task, product)) {
+    std::vector<plan::Variant> variants{{countable, {*grouped}}};
+    return always(countable) ? variants : concatenated(variants, emit_as_loops(writer, task, product));
+  }
+  const Sym usable =
+      target.has_tensor_cores_for(node->dtype)
+          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & countable
+          : 0;
   // With fewer rows, most of wgmma's smallest tile would be wasted. It still streams large weights best.
   const Sym weights = n.extent * k.extent;
   const Sym few = always(weights >= (1 << 24)) ? 4 : always(weights >= (1 << 22)) ? 16 : 32;
@@ -177,7 +188,7 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
   }
   variants = concatenated(variants, emit_library_product(writer, task, product, for_library | !usable));
   variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left, tried & left));
-  if (!always(usable)) variants = concatenated(variants, emit_loops(writer, {{&task, as_loops(product, *task.pool)}}));
+  if (!always(usable)) variants = concatenated(variants, emit_as_loops(writer, task, product));
   return variants;
 }
 

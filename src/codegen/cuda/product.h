@@ -22,8 +22,13 @@ std::string run_function(Printer& out, std::string_view name, const Product& pro
 Expr uncast(Expr expression);
 // What the expression gives at the least sizes that are not empty.
 Sym at_least_sizes(Sym expression);
-// The address of the first element of a convolution's input.
+// The index of the first element of a convolution's input, and its address.
+Sym convolution_start(const Product& product);
 plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, const Product& product);
+
+// For all sizes whose rows 32 bits can count, or nothing if the product is no convolution with narrow groups.
+std::optional<plan::KernelLaunch> emit_grouped_convolution(PlanWriter& writer, const Task& task,
+                                                           const Product& product);
 
 // Each gives variants for the sizes at which `when` holds, or none if its kernels cannot express the product.
 // Its other tilings go on trial for the sizes at which `tried` holds.
