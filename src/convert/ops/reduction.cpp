@@ -64,11 +64,8 @@ Tensor log_sum_exp(const Call& c) {
 // Along the last axis. Unlike a norm of order 0, a distance does not count NaN as one difference.
 Tensor length_of(Tensor differences, double order) {
   const Axes last{differences.rank() - 1};
-  if (order == 0)
-    return where(eq(differences, differences), ne(differences, 0).to(differences.dtype()), differences)
-        .sum(last)
-        .without(last);
-  return vector_norm(differences, order, last).without(last);
+  const Tensor length = vector_norm(differences, order, last);
+  return (order == 0 ? length + where(is_nan(differences), differences, 0).sum(last) : length).without(last);
 }
 
 Tensor pairwise_distances(Tensor a, Tensor b, double order) {
