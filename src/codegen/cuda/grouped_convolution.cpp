@@ -43,7 +43,7 @@ class GroupedWriter {
 
   plan::KernelLaunch launch() const {
     const Target& target = writer_.target();
-    const int64_t by_registers = weight_registers() <= 20 ? 4 : weight_registers() <= 36 ? 3 : 2;
+    const int64_t by_registers = weight_registers() <= 20 ? 4 : weight_registers() <= 28 ? 3 : 2;
     const auto resident = static_cast<int>(std::min(by_registers, target.shared_bytes / shared_bytes()));
     Printer out(writer_, task_, is_always_narrow(task_));
     const KernelText kernel{.kind = text("grouped_convolution{}", summary_of({product_.store.value})),

@@ -86,7 +86,7 @@ struct GroupedConvolution {
   KILN_INLINE void multiply(int line) const {
     const int pixel = ((line + (lane % 16 / 8)) * Problem::kStrideY * kWidth) + (lane % 8 * Problem::kStrideX);
     const Element* window = shared.patch + (pixel * kPitch) + (warp_column / kOut * kIn);
-    float sums[kTurns][1][4] = {};
+    float sums[kTurns][4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       unsigned loaded[4];
@@ -102,15 +102,16 @@ struct GroupedConvolution {
         }
         Operand<Problem> pixels;
         pixels.take(fragment);
-        pixels.multiply(sums[turn][0], weights[step / 2], step % 2);
+        pixels.multiply(sums[turn], weights[step / 2], step % 2);
       }
     }
+float own[1][4] = {};
 #pragma unroll
-    for (int turn = 1; turn < kTurns; ++turn) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[0][0][i] = lane % 4 * 2 / kOut == turn ? sums[turn][0][i] : sums[0][0][i];
+    for (int i = 0; i < 4 * kTurns; ++i) {
+      const float sum = sums[i / 4][i % 4];
+      if (i < 4 || lane % 4 * 2 / kOut == i / 4) own[0][i % 4] = sum;
     }
-    store_sums<kColumns + 8>(shared.sums[line * kSide] + warp_column, sums[0]);
+    store_sums<kColumns + 8>(shared.sums[line * kSide] + warp_column, own);
   }
 
   KILN_INLINE void finish(Corner corner) const {
