@@ -54,6 +54,24 @@ def test_an_exported_lstm_has_states_of_rank_three(target, length):
     target.check(classifier(nn.LSTM(3, 4)), *runs, dynamic_shapes=({1: Dim.DYNAMIC},))
 
 
+def test_an_lstm_cell_gives_both_states_in_one_kernel(target):
+    class Cells(nn.Module):
+        def __init__(self, count):
+            super().__init__()
+            self.cells = nn.ModuleList(nn.LSTMCell(8, 8) for _ in range(count))
+
+        def forward(self, x):
+            state = x, x
+            for cell in self.cells:
+                state = cell(x, state)
+            return state[0] + state[1]
+
+    def steps(count):
+        return len(target.check(Cells(count), (torch.randn(3, 8),))._engines[0].step_names())
+
+    assert steps(4) - steps(3) <= 2
+
+
 def test_pooling_at_odd_and_even_sizes(target):
     layers = (nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, ceil_mode=True), nn.AvgPool2d(2, 3, 1, ceil_mode=True))
     model = nn.Sequential(*layers, nn.Flatten(2), nn.MaxPool1d(2))

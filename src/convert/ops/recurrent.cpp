@@ -15,10 +15,13 @@ Tensor gate(Tensor gates, int position, int count) {
   return gates.slice(-1, position * width, width).widened();
 }
 
+// The two results are the planes of one tensor, so that one kernel gives both.
 Tensors lstm(Tensor input, Tensor hidden, const Tensors& state) {
-  const auto sum = [&](int position) { return gate(input, position, 4) + gate(hidden, position, 4); };
-  const Tensor memory = sigmoid(sum(1)) * state[1].widened() + sigmoid(sum(0)) * tanh(sum(2));
-  return {sigmoid(sum(3)) * tanh(memory), memory};
+  const auto twice = [](Tensor x) { return x.broadcast(concatenated({2}, x.shape())); };
+  const auto sum = [&](int position) { return gate(twice(input), position, 4) + gate(twice(hidden), position, 4); };
+  const Tensor memory = sigmoid(sum(1)) * twice(state[1]).widened() + sigmoid(sum(0)) * tanh(sum(2));
+  const Tensor both = where(eq(memory.positions(0), 0), sigmoid(sum(3)) * tanh(memory), memory).to(input.dtype());
+  return {both.select(0, 0), both.select(0, 1)};
 }
 
 Tensors gru(Tensor input, Tensor hidden, const Tensors& state) {

@@ -105,7 +105,7 @@ struct GroupedConvolution {
         pixels.multiply(sums[turn], weights[step / 2], step % 2);
       }
     }
-float own[1][4] = {};
+    float own[1][4] = {};
 #pragma unroll
     for (int i = 0; i < 4 * kTurns; ++i) {
       const float sum = sums[i / 4][i % 4];
