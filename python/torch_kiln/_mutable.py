@@ -10,6 +10,7 @@ from torch.export import ShapesCollection
 from torch.utils import _pytree as pytree
 
 from torch_kiln._backend import kiln_backend
+from torch_kiln._capture.keywords import spreading_keywords
 from torch_kiln._compile import compile_exported, one_at_a_time
 from torch_kiln._config.settings import CompilationSettings
 from torch_kiln._errors import InputError
@@ -60,7 +61,7 @@ class _Follower:
         shapes = ShapesCollection()
         for tensor, axes in _ranged(self.last_inputs, self.ranges):
             shapes[tensor] = axes
-        with torch.no_grad():
+        with torch.no_grad(), spreading_keywords(self.model, self.last_inputs[1]):
             program = torch.export.export(self.model, *self.last_inputs, dynamic_shapes=shapes)  # type: ignore[arg-type]
         return compile_exported(program, **self.keywords)
 

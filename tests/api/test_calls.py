@@ -38,6 +38,29 @@ def test_arguments_by_name_or_position():
         assert_same(result, x - y)
 
 
+class Undeclared(torch.nn.Module):
+    def forward(self, x, *_more, **inputs):
+        return x - inputs["y"] * inputs["not a name"].sum()
+
+
+def test_keywords_that_forward_does_not_declare_have_ranges(tmp_path):
+    rows = torch_kiln.Input(min_shape=(1, 4), opt_shape=(2, 4), max_shape=(8, 4))
+    model = Undeclared()
+    compiled = torch_kiln.compile(model, arg_inputs=[rows], kwarg_inputs={"not a name": rows, "y": rows}, device="cpu")
+    mutable = torch_kiln.MutableTorchTensorRTModule(model, device="cpu")
+    mutable.set_expected_dynamic_shape_range(({0: Dim.AUTO},), {"y": {0: Dim.AUTO}, "not a name": {0: Dim.AUTO}})
+    mutable(torch.randn(2, 4), y=torch.randn(2, 4), **{"not a name": torch.randn(3, 4)})
+    torch_kiln.MutableTorchTensorRTModule.save(mutable, tmp_path / "mutable.kiln")
+    for each in (compiled, torch_kiln.MutableTorchTensorRTModule.load(tmp_path / "mutable.kiln")):
+        CPU.compare(each, model, [(torch.randn(5, 4),)], {"y": torch.randn(5, 4), "not a name": torch.randn(7, 4)})
+    assert "forward" not in vars(model)
+
+
+def test_a_keyword_that_forward_does_not_take_is_named():
+    with pytest.raises(TypeError, match="'z'"):
+        torch_kiln.compile(lambda x: x + 1, arg_inputs=[torch.ones(2)], kwarg_inputs={"z": torch.ones(2)}, device="cpu")
+
+
 def test_integer_arguments_and_results(target):
     def model(x, count):
         return (

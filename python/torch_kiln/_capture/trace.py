@@ -21,6 +21,7 @@ from torch_kiln._capture.attributes import (
 )
 from torch_kiln._capture.caches import refusing_changed_caches, register_caches
 from torch_kiln._capture.functions import Function, as_module
+from torch_kiln._capture.keywords import spreading_keywords
 from torch_kiln._capture.program import Program, from_exported
 from torch_kiln._capture.shape_rules import exact_shape_rules
 from torch_kiln._capture.torchscript import from_torchscript, naming_scripted_parts
@@ -128,6 +129,7 @@ class Tracer:
 
         with (
             torch.no_grad(),
+            spreading_keywords(self.module, kwargs),
             without_assumptions(),
             exact_shape_rules(),
             _naming_branches_on_data(),
