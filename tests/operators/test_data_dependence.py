@@ -88,6 +88,21 @@ def test_an_assertion_on_a_tensor(target):
     target.compare(compiled, guarded, [(T([3.0, 2.0]),)])
 
 
+@pytest.mark.parametrize("writes_through_a_view", [False, True])
+def test_a_check_of_all_elements(target, writes_through_a_view):
+    def guarded(x, lengths):
+        torch._check_tensor_all(lengths.sum() == x.shape[0])
+        y = x * 2
+        if writes_through_a_view:
+            y[0] = 1
+        return y
+
+    runs = (torch.randn(3), T([1, 2])), (torch.randn(6), T([2, 4]))
+    compiled = target.check(guarded, *runs, dynamic_shapes=({0: D}, None))
+    with pytest.raises(torch_kiln.ModelAssertionError):
+        compiled(*target.place((torch.randn(3), T([2, 4]))))
+
+
 INDEXERS = {
     "index": (lambda x, i: x[i], -5),
     "index_select": (lambda x, i: x.index_select(0, i), -1),

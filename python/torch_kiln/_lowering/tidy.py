@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import cast_symbool_to_symint_guardless
 
 from torch_kiln._graph import graphs
 from torch_kiln._graph.graphs import SUBGRAPH, value_of
@@ -40,6 +41,8 @@ def tidy(graph: Graph, mode: FakeTensorMode) -> None:
         elif graphs.is_item(node) and items.setdefault(node.args, node) is not node:
             node.replace_all_uses_with(items[node.args])
             graph.erase_node(node)
+        elif node.target is cast_symbool_to_symint_guardless:  # A later trace would not see it.
+            node.target, node.args = torch.sym_ite, (*node.args, 1, 0)
         elif name == "higher_order.wrap_with_set_grad_enabled":
             _open(node, _subgraph(node.args[1]), node.args[2:], mode)
         elif name == "higher_order.wrap_with_autocast":

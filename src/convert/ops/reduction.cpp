@@ -120,8 +120,8 @@ void add_reductions(Table& table) {
   table.add("argmin", extreme_position<Min>);
   table.add("max.dim", extreme_with_position<Max>);
   table.add("min.dim", extreme_with_position<Min>);
-  table.add("any", [](const Call& c) { return over_listed<Max>(c, c.operand(0, DType::Bool)); });
-  table.add("all", [](const Call& c) { return over_listed<Min>(c, c.operand(0, DType::Bool)); });
+  table.add("any _is_any_true", [](const Call& c) { return over_listed<Max>(c, c.operand(0, DType::Bool)); });
+  table.add("all _is_all_true", [](const Call& c) { return over_listed<Min>(c, c.operand(0, DType::Bool)); });
   table.add("var var_mean prims::var", spread<false>);
   table.add("std std_mean", spread<true>);
   table.add("logsumexp", log_sum_exp);
