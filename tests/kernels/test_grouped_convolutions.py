@@ -20,6 +20,11 @@ LAYERS = {
 }
 
 
+def enough_images(target):
+    """With fewer, the general kernels run."""
+    return 48 if target.device == "cuda" else 2
+
+
 def assert_own_kernel(target, compiled):
     names = [name for name, _ in compiled._engines[0].kernel_sources()]
     assert target == CPU or any("grouped_convolution" in name for name in names)
@@ -30,7 +35,9 @@ def assert_own_kernel(target, compiled):
 def test_any_size(target, name, dtype):
     inward, outward, groups, window = LAYERS[name]
     model = nn.Sequential(nn.Conv2d(inward, outward, groups=groups, **window), nn.ReLU())
-    runs = [(torch.randn(batch, inward, *image),) for batch, *image in ((2, 10, 19), (1, 6, 7), (3, 17, 8))]
+    many = enough_images(target)
+    sizes = (many, 10, 19), (1, 6, 7), (many, 6, 7), (many + 1, 17, 8)
+    runs = [(torch.randn(batch, inward, *image),) for batch, *image in sizes]
     assert_own_kernel(target, check(target, model, runs, dtype, ({0: D, 2: D, 3: D},)))
 
 
@@ -39,7 +46,7 @@ def test_any_size(target, name, dtype):
 def test_a_nan_or_an_infinite_weight_stays_in_its_group(target, width, dtype):
     model = nn.Conv2d(4 * width, 4 * width, 3, groups=4).to(dtype)
     model.weight.data[2 * width, 0, 2, 2] = torch.inf
-    x = torch.randn(1, 4 * width, 9, 9, dtype=dtype)
+    x = torch.randn(enough_images(target), 4 * width, 9, 9, dtype=dtype)
     x[0, width, 4, 4], x[0, 0, 8, 8] = torch.nan, torch.inf
     assert_own_kernel(target, target.check(model, (x,)))
 
@@ -48,8 +55,13 @@ def test_weights_that_are_inputs_and_a_residual(target):
     def model(x, weight):
         return nn.functional.conv2d(x[1:], weight, padding=1, groups=4) + x[:-1]
 
-    x = torch.randn(3, 32, 9, 11).contiguous(memory_format=torch.channels_last)
+    x = torch.randn(enough_images(target) + 1, 32, 9, 11).contiguous(memory_format=torch.channels_last)
     assert_own_kernel(target, check(target, model, [(x, torch.randn(32, 8, 3, 3))], torch.bfloat16))
+
+
+def test_one_small_image_goes_to_the_general_kernels(target):
+    compiled = check(target, nn.Conv2d(32, 32, 3, padding=1, groups=4), [(torch.randn(1, 32, 7, 7),)], torch.half)
+    assert not any("grouped_convolution" in name for name, _ in compiled._engines[0].kernel_sources())
 
 
 @pytest.mark.gpu

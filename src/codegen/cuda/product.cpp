@@ -161,14 +161,19 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
   const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
   const Target& target = writer.target();
   const Sym countable = is_narrow(m.extent) & is_narrow(n.extent) & is_narrow(k.extent);
-  if (const auto grouped = emit_grouped_convolution(writer, task, product)) {
-    std::vector<plan::Variant> variants{{countable, {*grouped}}};
-    return always(countable) ? variants : concatenated(variants, emit_as_loops(writer, task, product));
-  }
-  const Sym usable =
+  const Sym tileable =
       target.has_tensor_cores_for(node->dtype)
           ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & countable
           : 0;
+  std::vector<plan::Variant> grouped;
+  Sym ungrouped = 1;
+  if (const auto launch = emit_grouped_convolution(writer, task, product)) {
+    // Where its blocks would leave two thirds of the GPU idle, small tiles of single groups finish sooner.
+    const Sym when = countable & (launch->blocks * 3 >= target.processors | !tileable);
+    if (add_variant(grouped, when, [&] { return std::vector<plan::Launch>{*launch}; })) return grouped;
+    ungrouped = !when;
+  }
+  const Sym usable = tileable & ungrouped;
   // With fewer rows, most of wgmma's smallest tile would be wasted. It still streams large weights best.
   const Sym weights = n.extent * k.extent;
   const Sym few = always(weights >= (1 << 24)) ? 4 : always(weights >= (1 << 22)) ? 16 : 32;
@@ -186,10 +191,10 @@ std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, co
     std::erase_if(trial, [](const plan::Variant& variant) { return variant.when.hint() == 0; });
     if (!trial.empty()) variants.insert(variants.begin(), {trial[0].when, trial[0].launches, true});
   }
-  variants = concatenated(variants, emit_library_product(writer, task, product, for_library | !usable));
+  variants = concatenated(variants, emit_library_product(writer, task, product, (for_library | !tileable) & ungrouped));
   variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left, tried & left));
-  if (!always(usable)) variants = concatenated(variants, emit_as_loops(writer, task, product));
-  return variants;
+  if (!always(tileable)) variants = concatenated(variants, emit_as_loops(writer, task, product));
+  return concatenated(grouped, variants);
 }
 
 }  // namespace kiln::cuda
