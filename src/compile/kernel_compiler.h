@@ -13,7 +13,7 @@ struct KernelCompiler {
   // All that decides the binary beside the source: the compiler's version, its flags and the processor.
   std::string identity;
   std::function<std::string(const plan::Kernel&)> compile;
-  // How many kernels may share one run of the compiler, and so one binary.
+  // How many kernels may share one run of the compiler, and so one binary. Their names must then differ.
   size_t most_together = 1;
 };
 

@@ -67,18 +67,20 @@ plan::Pointer PlanWriter::scratch(Sym count, int phase) {
 
 plan::KernelLaunch PlanWriter::each(Sym count, const std::string& body, const std::vector<plan::Argument>& arguments) {
   const bool on_cpu = machine_ == Machine::Cpu;
+  const std::string name = text("kernel_{:x}", std::hash<std::string>()(body));
   const std::string head =
-      on_cpu ? "extern \"C\" void kernel(const long* words, long i, long end, const void*) { for (; i < end; ++i) "
+      on_cpu ? text("extern \"C\" void {}(const long* words, long i, long end, const void*) {{ for (; i < end; ++i) ",
+                    name)
              : text(
                    "struct Arguments {{ long words[{}]; }};\n"
-                   "extern \"C\" __global__ void kernel(Arguments arguments) {{\n"
+                   "extern \"C\" __global__ void {}(Arguments arguments) {{\n"
                    "  kiln::await_previous_kernel();\n"
                    "  const long* words = arguments.words;\n"
                    "  const long i = blockIdx.x * blockDim.x + threadIdx.x;\n"
                    "  if (i < words[0]) ",
-                   arguments.size() + 1);
+                   arguments.size() + 1, name);
   plan.kernels.push_back(
-      {"kernel", text("#define n(k) words[k + 1]\n#define p(k) ((long*)n(k))\n{}{{ {}; }} }}", head, body)});
+      {name, text("#define n(k) words[k + 1]\n#define p(k) ((long*)n(k))\n{}{{ {}; }} }}\n", head, body)});
   return {.kernel = static_cast<int>(plan.kernels.size()) - 1,
           .blocks = on_cpu ? count : ceil_div(count, kThreads),
           .threads = on_cpu ? 0 : kThreads,

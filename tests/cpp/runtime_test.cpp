@@ -176,7 +176,7 @@ TEST_P(Runtime, RunsAndProfilesTheFirstVariantThatHolds) {
   const auto times = engine->create_context()->profile(invocation.call);
   EXPECT_EQ(invocation.output, Numbers{2});
   ASSERT_EQ(times.size(), 1);
-  EXPECT_EQ(times[0].name, "choice [kernel]");
+  EXPECT_EQ(times[0].name, "choice [" + plan.kernels[1].name + "]");
 }
 
 TEST_P(Runtime, ServesThreadsAtOnceAndLetsUpdatesTakeTurns) {
