@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from precise import check
 from torch import nn
 from torch.export import Dim
 
 from harness import CPU, Target
-from kernels.precise import check
 
 D = Dim.DYNAMIC
 

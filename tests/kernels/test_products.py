@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from precise import check
 from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from harness import CPU, GPU_ARCHITECTURE, Target
-from kernels.precise import check
 
 D = Dim.DYNAMIC
 HALVES = [torch.float16, torch.bfloat16]
