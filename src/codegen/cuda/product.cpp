@@ -61,8 +61,43 @@ Sym sizes_on_trial(const Target& target, const Task& task, const Product& produc
   return near;
 }
 
-std::vector<plan::Variant> emit_as_loops(PlanWriter& writer, const Task& task, const Product& product) {
-  return emit_loops(writer, {{&task, as_loops(product, *task.pool)}});
+Sym is_countable(const Product& product) {
+  return is_narrow(product.m.extent) & is_narrow(product.n.extent) & is_narrow(product.k.extent);
+}
+
+Sym is_tileable(const Target& target, const Task& task, const Product& product) {
+  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  if (!target.has_tensor_cores_for(node->dtype)) return 0;
+  return loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & is_countable(product);
+}
+
+std::vector<plan::Variant> emit_general_product(PlanWriter& writer, const Task& task, const Product& product,
+                                                Sym when) {
+  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  const Target& target = writer.target();
+  const Sym tileable = is_tileable(target, task, product);
+  const Sym usable = tileable & when;
+  // With fewer rows, most of wgmma's smallest tile would be wasted. It still streams large weights best.
+  const Sym weights = n.extent * k.extent;
+  const Sym few = always(weights >= (1 << 24)) ? 4 : always(weights >= (1 << 22)) ? 16 : 32;
+  const Sym tall = at_least_sizes(m.extent > few) | m.extent > few;
+  const Sym tried = sizes_on_trial(target, task, product) & usable;
+  std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall, tried);
+  const Sym left = variants.empty() ? 1 : !tall;
+  if (a->dtype != b->dtype) variants = emit_with_decoded_weights(writer, task, product, usable & m.extent > 128);
+  const Sym for_library = variants.empty() && libraries_beat_mma(target, product) ? is_heavy(product) : 0;
+  // cuDNN takes milliseconds over each new size, and a second to start.
+  const bool convolves = node->is<op::Convolution>();
+  if ((!convolves || target.optimization_level > kDefaultLevel) && (for_library & left).hint() == 0) {
+    auto trial =
+        emit_library_product(writer, task, product, tried & (convolves ? equal(m.extent, m.extent.hint()) : 1));
+    std::erase_if(trial, [](const plan::Variant& variant) { return variant.when.hint() == 0; });
+    if (!trial.empty()) variants.insert(variants.begin(), {trial[0].when, trial[0].launches, true});
+  }
+  variants = concatenated(variants, emit_library_product(writer, task, product, (for_library | !tileable) & when));
+  variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left, tried & left));
+  if (always(tileable)) return variants;
+  return concatenated(variants, emit_loops(writer, {{&task, as_loops(product, *task.pool)}}));
 }
 
 }  // namespace
@@ -158,43 +193,15 @@ plan::Pointer convolution_input(const PlanWriter& writer, const Task& task, cons
 }
 
 std::vector<plan::Variant> emit_product(PlanWriter& writer, const Task& task, const Product& product) {
-  const auto& [batch, m, n, k, a, b, accumulator, store, node] = product;
+  const auto launch = emit_grouped_convolution(writer, task, product);
+  if (!launch) return emit_general_product(writer, task, product, 1);
   const Target& target = writer.target();
-  const Sym countable = is_narrow(m.extent) & is_narrow(n.extent) & is_narrow(k.extent);
-  const Sym tileable =
-      target.has_tensor_cores_for(node->dtype)
-          ? loads_vectors(task, a, k) & (loads_vectors(task, b, k) | loads_vectors(task, b, n)) & countable
-          : 0;
+  // Where its blocks would leave two thirds of the GPU idle, small tiles of single groups finish sooner.
+  const Sym when =
+      is_countable(product) & (launch->blocks * 3 >= target.processors | !is_tileable(target, task, product));
   std::vector<plan::Variant> grouped;
-  Sym ungrouped = 1;
-  if (const auto launch = emit_grouped_convolution(writer, task, product)) {
-    // Where its blocks would leave two thirds of the GPU idle, small tiles of single groups finish sooner.
-    const Sym when = countable & (launch->blocks * 3 >= target.processors | !tileable);
-    if (add_variant(grouped, when, [&] { return std::vector<plan::Launch>{*launch}; })) return grouped;
-    ungrouped = !when;
-  }
-  const Sym usable = tileable & ungrouped;
-  // With fewer rows, most of wgmma's smallest tile would be wasted. It still streams large weights best.
-  const Sym weights = n.extent * k.extent;
-  const Sym few = always(weights >= (1 << 24)) ? 4 : always(weights >= (1 << 22)) ? 16 : 32;
-  const Sym tall = at_least_sizes(m.extent > few) | m.extent > few;
-  const Sym tried = sizes_on_trial(target, task, product) & usable;
-  std::vector<plan::Variant> variants = emit_hopper_product(writer, task, product, usable & tall, tried);
-  const Sym left = variants.empty() ? 1 : !tall;
-  if (a->dtype != b->dtype) variants = emit_with_decoded_weights(writer, task, product, usable & m.extent > 128);
-  const Sym for_library = variants.empty() && libraries_beat_mma(target, product) ? is_heavy(product) : 0;
-  // cuDNN takes milliseconds over each new size, and a second to start.
-  const bool convolves = node->is<op::Convolution>();
-  if ((!convolves || target.optimization_level > kDefaultLevel) && (for_library & left).hint() == 0) {
-    auto trial =
-        emit_library_product(writer, task, product, tried & (convolves ? equal(m.extent, m.extent.hint()) : 1));
-    std::erase_if(trial, [](const plan::Variant& variant) { return variant.when.hint() == 0; });
-    if (!trial.empty()) variants.insert(variants.begin(), {trial[0].when, trial[0].launches, true});
-  }
-  variants = concatenated(variants, emit_library_product(writer, task, product, (for_library | !tileable) & ungrouped));
-  variants = concatenated(variants, emit_ampere_product(writer, task, product, usable & left, tried & left));
-  if (!always(tileable)) variants = concatenated(variants, emit_as_loops(writer, task, product));
-  return concatenated(grouped, variants);
+  if (add_variant(grouped, when, [&] { return std::vector<plan::Launch>{*launch}; })) return grouped;
+  return concatenated(grouped, emit_general_product(writer, task, product, !when));
 }
 
 }  // namespace kiln::cuda
