@@ -84,9 +84,7 @@ Order order_of(const TensorMeta& tensor) {
 }
 
 std::string to_string(const Node& node) {
-  const auto& [name, module, source] = *node.origin;
-  return text("node {} ({}{}{})", name, node.op, module.empty() ? "" : ", in " + module,
-              source.empty() ? "" : ", at " + source);
+  return text("node {} ({}{})", node.origin->node, node.op, node.origin->place());
 }
 
 }  // namespace kiln::aten

@@ -24,7 +24,9 @@ plan::Step emit_opaque(PlanWriter& writer, const Task& task, const Opaque& call)
   std::vector<plan::Pointer> arguments =
       mapped(call.arguments, [&](Expr first) { return writer.pointer(task.slots[first->slot], first->index); });
   const auto results = mapped(call.results, [&](int slot) { return writer.pointer(task.slots[slot]); });
-  if (const auto* read = node.as<op::ReadSize>()) return plan::ReadSize{arguments[0], read->symbol};
+  if (const auto* read = node.as<op::ReadSize>()) {
+    return plan::ReadSize{arguments[0], read->symbol, node.origin ? node.origin->place() : ""};
+  }
   if (const auto* branch = node.as<op::Branch>()) {
     return plan::Branch{arguments[0], generate_inner(*branch->if_true, target),
                         generate_inner(*branch->if_false, target), slice_of(arguments, 1, arguments.size()), results};

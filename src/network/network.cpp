@@ -41,6 +41,10 @@ std::string attribute_text(const Node& node) {
 
 }  // namespace
 
+std::string Origin::place() const {
+  return (module.empty() ? "" : ", in " + module) + (source.empty() ? "" : ", at " + source);
+}
+
 std::string Node::name() const { return text("{}#{}", origin ? origin->node : kind_name(*this), id); }
 
 std::vector<Value> Network::roots() const {

@@ -178,6 +178,9 @@ struct Origin {
   std::string node;    // The ATen node's name.
   std::string module;  // "encoder.layer.3.attention"
   std::string source;  // "model.py:42"
+
+  // Continues a message with what is known: ", in encoder, at model.py:42".
+  std::string place() const;
 };
 
 struct Node;

@@ -155,6 +155,7 @@ struct Work {
 struct ReadSize {
   Pointer source;
   Sym symbol;
+  std::string place;  // Origin::place of the read, for errors about the value.
 };
 
 struct Plan;

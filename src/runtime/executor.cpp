@@ -53,7 +53,7 @@ void Executor::bind_sizes(const Call& call) {
   if (bound_ && numbers_ == bound_sizes_) return;
   bound_ = false;
   // What an earlier call read from its data must not make equal sizes look different.
-  for (const Sym symbol : executable_->program.read_symbols) frame_[symbol] = symbol.range().lo;
+  for (const auto& [symbol, step] : executable_->program.reads) frame_[symbol] = symbol.range().lo;
   executable_->signature.bind(numbers_, frame_);
   bound_sizes_ = numbers_;
   bound_ = true;
@@ -176,8 +176,8 @@ void Executor::read_size(const Routine& routine, const plan::ReadSize& step) {
   read(&value, frame_(routine, step.source), sizeof value);
   const auto [lo, hi] = step.symbol.range();
   if (value < lo || value > hi) {
-    fail(Fault::Assertion, "the data gives the size {} the value {}, but the model requires {}", step.symbol, value,
-         value < lo ? text("at least {}", lo) : text("at most {}", hi));
+    fail(Fault::Assertion, "the model requires {0} {1}, but got {0} = {2} (from the data{3})", step.symbol,
+         value < lo ? text(">= {}", lo) : text("<= {}", hi), value, step.place);
   }
   if (step.symbol.constant()) return;
   bound_ = false;

@@ -106,7 +106,7 @@ class RoutineIndexer {
   void add(const plan::ReadSize& read, Step& /*step*/) {
     add_sizes({read.symbol, read.source.byte_offset});
     read_symbols_.push_back(read.symbol);
-    program_.read_symbols.push_back(read.symbol);
+    program_.reads.emplace(read.symbol, &read);
   }
   void add(const plan::Branch& branch, Step& step) {
     add_pointers(concatenated(concatenated({branch.condition}, branch.arguments), branch.results));

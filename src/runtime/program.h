@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
 #include "plan/plan.h"
 #include "runtime/size_program.h"
@@ -86,7 +87,7 @@ struct Program {
   SizeProgram sizes;
   std::deque<Routine> routines;
   std::vector<const plan::Kernel*> kernels;
-  std::vector<Sym> read_symbols;  // Those that ReadSize steps give.
+  std::unordered_map<Sym, const plan::ReadSize*> reads;  // By the symbol that each gives.
   int address_count = kFixedAddresses;
   int phase_count = 0;
   int sequence_count = 0;

@@ -5,7 +5,8 @@
 
 namespace kiln::runtime {
 
-Signature::Signature(Program& program, Device device) : plan_(*program.main().plan), device_(device) {
+Signature::Signature(Program& program, Device device)
+    : program_(program), plan_(*program.main().plan), device_(device) {
   const auto add = [&](Sym size, std::string description) {
     given_.push_back({size, program.sizes.add(size), std::move(description)});
   };
@@ -16,7 +17,7 @@ Signature::Signature(Program& program, Device device) : plan_(*program.main().pl
 
   solve(program.sizes);
   for (const Sym symbol : program.sizes.symbols()) {
-    if (binding_of(symbol) == nullptr && !contains(program.read_symbols, symbol)) {
+    if (binding_of(symbol) == nullptr && !program.reads.contains(symbol)) {
       fail(Fault::Unsupported, "the size {} cannot be derived from the sizes of the inputs", symbol);
     }
   }
@@ -130,8 +131,9 @@ void Signature::reject_size(const GivenSize& expected, int64_t given, const Fram
 std::string Signature::describe_symbols(Sym expression, const Frame& frame) const {
   return join(mapped(leaves(expression), [&](Sym symbol) {
     const Binding* binding = binding_of(symbol);
-    return text("{} = {} (from {})", symbol, frame(symbol),
-                binding != nullptr ? given_[binding->given].description : "the data");
+    return text(
+        "{} = {} (from {})", symbol, frame(symbol),
+        binding != nullptr ? given_[binding->given].description : "the data" + program_.reads.at(symbol)->place);
   }));
 }
 

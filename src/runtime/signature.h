@@ -39,6 +39,7 @@ class Signature {
   [[noreturn]] void reject_size(const GivenSize& expected, int64_t given, const Frame& frame) const;
   std::string describe_symbols(Sym expression, const Frame& frame) const;
 
+  const Program& program_;
   const plan::Plan& plan_;
   Device device_;
   std::vector<GivenSize> given_;

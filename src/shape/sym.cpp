@@ -15,6 +15,8 @@ using Kind = Sym::Kind;
 
 bool is_leaf(Sym expression) { return expression->kind >= Kind::Size && expression->kind <= Kind::Data; }
 
+bool is_relation(Sym expression) { return expression->kind == Kind::NonNegative || expression->kind == Kind::Zero; }
+
 Sym rebuild(Sym original, const std::vector<Sym>& operands) {
   const Sym a = operands.front();
   const Sym b = operands.back();
@@ -87,7 +89,10 @@ std::string relation_text(Sym difference, std::string_view relation) {
   auto terms = polynomial::terms_of(difference);
   std::erase_if(terms, [](const auto& term) { return term.coefficient < 0; });
   const Sym left = polynomial::sum(std::move(terms));
-  return text("{} {} {}", left, relation, left - difference);
+  const Sym right = left - difference;
+  if (is_relation(left) && right == 1) return to_string(left);
+  const auto side = [](Sym each) { return is_relation(each) ? factor_text(each) : to_string(each); };
+  return text("{} {} {}", side(left), relation, side(right));
 }
 
 }  // namespace

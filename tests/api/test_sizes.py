@@ -125,6 +125,21 @@ def test_assertions_on_sizes_from_data(select, claim):
         compiled(torch.tensor([1.0, 1, 2, -2]))
 
 
+@pytest.mark.parametrize(
+    ("claim", "value"),
+    [(lambda n: n == 2, 3), (lambda n: n <= 2, 3), (lambda n: n >= 1, -4), (lambda n: n % 2 == 0, 3)],
+)
+def test_a_failed_assertion_on_data_names_its_line(claim, value):
+    class Model(torch.nn.Module):
+        def forward(self, x, n):
+            return x + (torch._check(claim(count := n.item())) or count)
+
+    compiled = CPU.check(Model(), (torch.ones(3), torch.tensor(2)))
+    line = Model.forward.__code__.co_firstlineno + 1
+    with pytest.raises(torch_kiln.ModelAssertionError, match=rf"at test_sizes\.py:{line}\)"):
+        compiled(torch.ones(3), torch.tensor(value))
+
+
 def test_while_loop(target):
     def model(x, limit):
         def body(count, y):

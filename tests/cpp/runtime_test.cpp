@@ -135,8 +135,7 @@ TEST_P(Runtime, ReadsSizesFromData) {
   writer.add(count, "p(1)[i] = p(0)[0]", {early, late});
   writer.add(count, "p(1)[i] = p(0)[i]", {late, output()});
   const auto engine = writer.build();
-  EXPECT_TRUE(
-      raises(Fault::Assertion, "501, but the model requires at most 500", [&] { run(*engine, {Numbers{501}}); }));
+  EXPECT_TRUE(raises(Fault::Assertion, "count <= 500, but got count = 501", [&] { run(*engine, {Numbers{501}}); }));
   EXPECT_TRUE(raises(Fault::Assertion, "count = 13 (from the data)", [&] { run(*engine, {Numbers{13}}); }));
   for (const int64_t size : {2, 400, 0, 2}) EXPECT_EQ(run(*engine, {Numbers{size}}), Numbers(size, size));
 }

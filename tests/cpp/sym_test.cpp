@@ -24,6 +24,13 @@ TEST(Sym, RangesDecideConditions) {
   EXPECT_FALSE(always(batch() < 64));
 }
 
+TEST(Sym, NestedConditionsPrintUnambiguously) {
+  const Sym three = equal(Sym::size("u", {0, 9}, 1), 3);
+  EXPECT_EQ(to_string(equal(three, 1)), "u == 3");
+  EXPECT_EQ(to_string(three >= 1), "u == 3");
+  EXPECT_EQ(to_string(equal(three, 0)), "(u == 3) == 0");
+}
+
 TEST(Sym, ReshapingCostsNoDivision) {
   const Shape split{batch(), length() + 1, 12, 64};
   const Coordinates at = axes_of(split);

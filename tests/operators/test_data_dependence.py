@@ -90,16 +90,18 @@ def test_an_assertion_on_a_tensor(target):
 
 @pytest.mark.parametrize("writes_through_a_view", [False, True])
 def test_a_check_of_all_elements(target, writes_through_a_view):
-    def guarded(x, lengths):
-        torch._check_tensor_all(lengths.sum() == x.shape[0])
-        y = x * 2
-        if writes_through_a_view:
-            y[0] = 1
-        return y
+    class Guarded(torch.nn.Module):
+        def forward(self, x, lengths):
+            torch._check_tensor_all(lengths.sum() == x.shape[0])
+            y = x * 2
+            if writes_through_a_view:
+                y[0] = 1
+            return y
 
     runs = (torch.randn(3), T([1, 2])), (torch.randn(6), T([2, 4]))
-    compiled = target.check(guarded, *runs, dynamic_shapes=({0: D}, None))
-    with pytest.raises(torch_kiln.ModelAssertionError):
+    compiled = target.check(Guarded(), *runs, dynamic_shapes=({0: D}, None))
+    line = Guarded.forward.__code__.co_firstlineno + 1
+    with pytest.raises(torch_kiln.ModelAssertionError, match=rf"requires u\d == 1, but got u\d = 0 .*\.py:{line}\)"):
         compiled(*target.place((torch.randn(3), T([2, 4]))))
 
 

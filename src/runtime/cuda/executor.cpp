@@ -15,7 +15,7 @@ constexpr int kPollsPerQuery = 1 << 16;
 // Readings of the clock with no work between them, which measure what a reading costs.
 constexpr size_t kIdleReadings = 8;
 
-bool waits_for_data(const Program& program) { return program.routines.size() > 1 || !program.read_symbols.empty(); }
+bool waits_for_data(const Program& program) { return program.routines.size() > 1 || !program.reads.empty(); }
 
 class GpuExecutor final : public Executor {
  public:
